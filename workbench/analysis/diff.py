@@ -1,0 +1,91 @@
+"""What changed between two versions of a graph."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from workbench.analysis.cost import Cost
+from workbench.ir import GraphView, Node
+from workbench.units import format_bytes, format_seconds
+
+
+def _same(before: GraphView, after: GraphView, name: str) -> bool:
+    old, new = before.nodes[name], after.nodes[name]
+    alike = old is new or (old.op, old.inputs, old.outputs) == (new.op, new.inputs, new.outputs)
+    return alike and all(
+        (before.values[value] is after.values[value] or before.values[value] == after.values[value])
+        and before.constants.get(value) is after.constants.get(value)
+        for value in old.inputs + old.outputs
+    )
+
+
+def changed_nodes(before: GraphView, after: GraphView) -> tuple[list[Node], list[Node]]:
+    """The nodes of each version that the other does not have as they are, layouts and weights included."""
+    kept = {name for name in before.nodes if name in after.nodes and _same(before, after, name)}
+    old, new = ([node for name, node in graph.nodes.items() if name not in kept] for graph in (before, after))
+    return old, new
+
+
+@dataclass(frozen=True, repr=False)
+class Diff:
+    """`before` and `after` are the two versions' costs. A node that keeps its name counts as changed."""
+
+    before: Cost
+    after: Cost
+    title: str = ""
+
+    @cached_property
+    def _nodes(self) -> tuple[list[Node], list[Node]]:
+        return changed_nodes(self.before.graph, self.after.graph)
+
+    @property
+    def removed(self) -> list[str]:
+        return [node.name for node in self._nodes[0] if node.name not in self.after.nodes]
+
+    @property
+    def added(self) -> list[str]:
+        return [node.name for node in self._nodes[1] if node.name not in self.before.nodes]
+
+    @property
+    def changed(self) -> list[str]:
+        return [node.name for node in self._nodes[1] if node.name in self.before.nodes]
+
+    @cached_property
+    def became(self) -> dict[str, list[str]]:
+        """For each added or changed node, the old nodes whose work it took over."""
+        holders: dict[object, list[Node]] = {}
+        for node in self._nodes[0]:
+            for key in (node.name, *node.origins):
+                holders.setdefault(key, []).append(node)
+        return {
+            new.name: list(
+                dict.fromkeys(
+                    old.name
+                    for key in (*new.origins, new.name)
+                    for old in holders.get(key, ())
+                    if old.name == new.name or old.name not in self.after.nodes
+                )
+            )
+            for new in self._nodes[1]
+        }
+
+    @property
+    def bytes_saved(self) -> int:
+        return self.before.bytes - self.after.bytes
+
+    @property
+    def seconds_saved(self) -> float:
+        return self.before.seconds - self.after.seconds
+
+    def __repr__(self) -> str:
+        before, after = self.before, self.after
+        return (
+            f"{self.title or 'Diff'}: {len(self.removed)} removed, {len(self.added)} added, {len(self.changed)} changed\n"
+            f"  kernels    {len(before.nodes)} -> {len(after.nodes)}\n"
+            f"  bytes      {format_bytes(before.bytes)} -> {format_bytes(after.bytes)}\n"
+            f"  predicted  {format_seconds(before.seconds)} -> {format_seconds(after.seconds)}"
+        )
+
+    def _repr_html_(self) -> str:
+        from workbench.widgets.display import diff_html
+
+        return diff_html(self)

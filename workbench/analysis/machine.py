@@ -1,0 +1,76 @@
+"""The machine model: what estimates and schedules assume about a CPU."""
+
+from dataclasses import dataclass
+
+from workbench.errors import InputError
+from workbench.ir import Kernel, Sizes
+from workbench.ir.graph import close_match
+from workbench.ir.types import FLOAT64
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Rates are for all `cores` together; `flops_per_second` is the float32 multiply-add peak."""
+
+    name: str
+    cores: int
+    vector_bytes: int
+    vector_registers: int
+    flops_per_second: float
+    memory_bytes_per_second: float
+    cache_bytes_per_second: float
+    core_cache_bytes: int = 1 << 20
+    shared_cache_bytes: int = 32 << 20
+    kernel_seconds: float = 5e-7  # handing a kernel to the threads and waiting for the last
+
+    @property
+    def cycles_per_second(self) -> float:
+        """Of one core, counting a cycle as the time of two vector multiply-adds."""
+        return self.flops_per_second / (self.cores * self.vector_bytes)
+
+    @property
+    def block_vectors(self) -> int:
+        """The width of a register block: with 6 rows it takes three quarters of the registers."""
+        return self.vector_registers // 8
+
+    def on_cores(self, cores: int) -> "Machine":
+        share = cores / self.cores
+        rates = {name: value * min(share, 1) for name, value in vars(self).items() if name.endswith("per_second")}
+        return Machine(**vars(self) | rates | {"cores": cores})
+
+
+def lanes_for(kernel: Kernel, vector_bytes: int) -> int:
+    return vector_bytes // (8 if any(node.dtype == FLOAT64 for node in kernel.body) else 4)
+
+
+STOCK_MACHINES = {
+    machine.name: machine
+    for machine in (
+        Machine("avx512-2core", 2, 64, 32, 460e9, 55e9, 140e9),
+        Machine("avx2-8core", 8, 32, 16, 900e9, 45e9, 400e9, core_cache_bytes=512 << 10),
+        Machine("neon-8core", 8, 16, 32, 400e9, 100e9, 300e9),
+    )
+}
+
+
+def stock_machine(name: str) -> Machine:
+    if name not in STOCK_MACHINES:
+        known = ", ".join(STOCK_MACHINES)
+        raise InputError(f"there is no stock machine {name!r} (there are {known}){close_match(name, STOCK_MACHINES)}")
+    return STOCK_MACHINES[name]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What estimates are made for: a typical value for each symbolic size, and a machine."""
+
+    size_items: tuple[tuple[str, int], ...]
+    machine: Machine
+
+    @classmethod
+    def of(cls, sizes: Sizes, machine: Machine) -> "Setting":
+        return cls(tuple(sorted(sizes.items())), machine)
+
+    @property
+    def sizes(self) -> Sizes:
+        return dict(self.size_items)

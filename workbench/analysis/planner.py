@@ -1,0 +1,163 @@
+"""Choosing a schedule for a kernel that has none."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+from workbench.analysis.addressing import addressed, loop_axis
+from workbench.analysis.cycles import StageTimer
+from workbench.analysis.machine import Setting, lanes_for
+from workbench.ir import Axis, Int, Kernel, Layout, Loop, Nest, Scalar, Schedule, Stage
+from workbench.ir.integers import calls_of, evaluate
+from workbench.ir.scalar import loads
+
+Groups = tuple[tuple[str, ...], ...]
+
+_TASK_CYCLES = 1500  # enough that finding a task's indices costs nothing
+_LONGEST_RUN = 4096  # elements of an elementwise loop in one task
+_ROW_BLOCKS_A_TASK = 8
+_BAND_ROWS = 384  # rows that share a panel before it is dropped
+
+
+def schedule_for(kernel: Kernel, layouts: tuple[Layout, ...], setting: Setting) -> Schedule:
+    return kernel.schedule or plan(kernel, layouts, setting)
+
+
+@lru_cache(maxsize=1 << 12)
+def plan(kernel: Kernel, layouts: tuple[Layout, ...], setting: Setting) -> Schedule:
+    planner = Planner(kernel, layouts, setting)
+    return min(planner.candidates(), key=lambda schedule: schedule_cycles(kernel, layouts, schedule, setting))
+
+
+def schedule_cycles(kernel: Kernel, layouts: tuple[Layout, ...], schedule: Schedule, setting: Setting) -> float:
+    """Of all cores added up."""
+    stages = addressed(kernel, layouts, tuple(loop.axes for loop in schedule.loops))
+    outer = [loop_axis(kernel, loop) for loop in schedule.loops]
+    lanes = lanes_for(kernel, setting.machine.vector_bytes)
+    return sum(
+        StageTimer(stage, outer, kernel.locals, nest, setting.sizes, lanes).cycles()
+        for stage, nest in zip(stages, schedule.nests, strict=True)
+    )
+
+
+def _divisions(stages: Sequence[Stage]) -> int:
+    indices = [node for stage in stages for node in stage.body if node.op == "index"]
+    return len({call for node in indices for call in calls_of(node.data) if call.axes})
+
+
+class Planner:
+    def __init__(self, kernel: Kernel, layouts: tuple[Layout, ...], setting: Setting) -> None:
+        self.kernel, self.layouts, self.setting = kernel, layouts, setting
+        self.sizes, self.machine = setting.sizes, setting.machine
+        self.lanes = lanes_for(kernel, self.machine.vector_bytes)
+        self.groups = self.contiguous_groups()
+
+    def extent(self, axis: Axis) -> int:
+        return evaluate(axis.extent, self.sizes)
+
+    def axis(self, group: tuple[str, ...]) -> Axis:
+        return loop_axis(self.kernel, Loop(group))
+
+    def contiguous_groups(self) -> Groups:
+        """The outer axes in the order of the result's memory, joined wherever that complicates no address."""
+        kernel = self.kernel
+        result = next(s for stage in kernel.stages for s in stage.stores if s.buffer == kernel.outputs[0])
+        order = self.layouts[len(kernel.inputs)].dimensions(result.buffer.rank)
+        slowest_first = (axis for d in order for axis in kernel.axes if axis in result.index[d].axes)
+        groups: Groups = tuple((axis.name,) for axis in dict.fromkeys(slowest_first))
+        unblocked = tuple(replace(layout, block=None) for layout in self.layouts)
+        for place in reversed(range(len(groups) - 1)):
+            joined = (*groups[:place], groups[place] + groups[place + 1], *groups[place + 2 :])
+            if _divisions(addressed(kernel, unblocked, joined)) <= _divisions(addressed(kernel, unblocked, groups)):
+                groups = joined
+        return groups
+
+    def candidates(self) -> Iterator[Schedule]:
+        """Vectors along each outer loop in turn, or along whatever suits each stage within one outer point."""
+        if not any(stage.sequential for stage in self.kernel.stages):
+            for group in reversed(self.groups):
+                yield self.across(group)
+        yield self.within()
+
+    def varies(self, load: Scalar, axis: Axis, outer: Sequence[Axis]) -> bool:
+        return axis in load.axes or (load.data in self.kernel.locals and axis in outer)
+
+    def reuse_loops(self, stage: Stage, vector: Axis, outer: Sequence[Axis]) -> list[Axis]:
+        """The loops along which a reduction reads the same vectors again: the rows of a matrix product."""
+        wide = [load for load in loads(*stage.outermost_reductions) if self.varies(load, vector, outer)]
+        loops = [axis for axis in (*outer, *stage.axes) if axis is not vector]
+        return [axis for axis in loops if wide and not any(self.varies(load, axis, outer) for load in wide)]
+
+    def nest(self, stage: Stage, vector: Axis | None, outer: Sequence[Axis]) -> Nest:
+        if vector is None:
+            return Nest()
+        if vector not in (*outer, *stage.axes):
+            return Nest(vector=vector.name, vectors=self.vectors(vector, 4))
+        if not stage.outermost_reductions:
+            return Nest((vector.name,), vector.name)
+        vectors = self.vectors(vector, self.machine.block_vectors)
+        reuse = self.reuse_loops(stage, vector, outer)
+        if not reuse:
+            return Nest((vector.name,), vector.name, vectors)
+        row = max(reversed(reuse), key=lambda axis: (axis in stage.axes, self.extent(axis)))
+        registers = self.machine.vector_registers // len(stage.outermost_reductions)
+        rows = max(1, min((registers - vectors - 2) // vectors, 8, row.extent if isinstance(row.extent, int) else 8))
+        return Nest((vector.name, row.name), vector.name, vectors, row.name, rows)
+
+    def vectors(self, axis: Axis, most: int) -> int:
+        return max(1, min(most, -(-axis.extent // self.lanes))) if isinstance(axis.extent, int) else most
+
+    def across(self, group: tuple[str, ...]) -> Schedule:
+        vector = self.axis(group)
+        groups = (*(each for each in self.groups if each != group), group)
+        stages, outer = addressed(self.kernel, self.layouts, groups), list(map(self.axis, groups))
+        if len(stages) == 1 and (reuse := self.reuse_loops(stages[0], vector, outer)):
+            # One long row loop leaves one partial register block, where several short ones would leave many.
+            rows = [each for each in groups if self.axis(each) in reuse]
+            groups = (*(each for each in groups[:-1] if each not in rows), *([sum(rows, ())] if rows else []), group)
+            stages, outer = addressed(self.kernel, self.layouts, groups), list(map(self.axis, groups))
+        nests = tuple(self.nest(stage, vector, outer) for stage in stages)
+        if len(stages) > 1 or stages[0].axes or stages[0].reductions:
+            width = self.lanes * max(nest.vectors for nest in nests)
+        else:
+            width = self.lanes * self.vectors(vector, _LONGEST_RUN // self.lanes)
+        return self.with_panels(self.tiled(groups, nests, {vector.name: width}), stages[0])
+
+    def within(self) -> Schedule:
+        outer = list(map(self.axis, self.groups))
+        nests = []
+        for stage in addressed(self.kernel, self.layouts, self.groups):
+            reduced = [axis for node in stage.outermost_reductions for axis in node.data[1]]
+            vectors = [] if stage.sequential else [*reversed(stage.axes), *reversed(reduced)]
+            timers = (
+                StageTimer(stage, outer, self.kernel.locals, self.nest(stage, vector, outer), self.sizes, self.lanes)
+                for vector in [*vectors, None]
+            )
+            nests.append(min(timers, key=StageTimer.cycles).nest)
+        return self.tiled(self.groups, tuple(nests), {})
+
+    def tiled(self, groups: Groups, nests: tuple[Nest, ...], tiles: dict[str, int]) -> Schedule:
+        """Tile the row loops, and then as many more as it takes to make a task worth starting."""
+        tiles = {nest.row: nest.rows * _ROW_BLOCKS_A_TASK for nest in nests if nest.row} | tiles
+        loops = [Loop(group, tiles.get(Loop(group).name, 1)) for group in groups]
+        cycles = schedule_cycles(self.kernel, self.layouts, Schedule(tuple(loops), nests), self.setting)
+        for place in reversed(range(len(loops))):
+            tasks = math.prod(-(-self.extent(self.axis(loop.axes)) // loop.tile) for loop in loops)
+            wanted = int(_TASK_CYCLES * tasks / max(cycles, 1))
+            if loops[place].tile == 1 and wanted > 1:
+                extent: Int = self.axis(groups[place]).extent
+                loops[place] = Loop(groups[place], max(1, min(wanted, 256, extent if isinstance(extent, int) else 256)))
+        return Schedule(tuple(loops), nests)
+
+    def with_panels(self, schedule: Schedule, stage: Stage) -> Schedule:
+        """Keep a panel of a large packed operand for many rows, and fetch the next one meanwhile."""
+        nest = schedule.nests[0]
+        if len(schedule.nests) > 1 or len(schedule.loops) < 2 or nest.row != schedule.loops[-2].name:
+            return schedule
+        read = {load.data.name for load in loads(*stage.outermost_reductions)}
+        for buffer, layout in zip(self.kernel.inputs, self.layouts, strict=False):
+            large = evaluate(buffer.type.nbytes, self.sizes) > self.machine.core_cache_bytes // 4
+            if buffer.name in read and layout.block and large:
+                return replace(schedule, band=max(1, _BAND_ROWS // schedule.loops[-2].tile), prefetch=buffer.name)
+        return schedule

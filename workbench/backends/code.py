@@ -1,0 +1,58 @@
+"""Writing indented C, with names that are safe whatever a model calls things."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_RESERVED = re.compile(
+    r"auto|break|case|char|const|continue|default|do|double|else|enum|extern|float|for|goto|if|inline|int|long|register"
+    r"|restrict|return|short|signed|sizeof|static|struct|switch|typedef|union|unsigned|void|volatile|while|bool|true"
+    r"|false|asm|typeof|linux|unix|task|first_task|last_task|fault|scratch|sizes|buffers|index_\w+|[A-Z_]{4,}"
+    r"|(\w+_)?([fiu](8|16|32|64)|flag)(x\d+)?"
+)
+
+
+def comment(text: str) -> str:
+    """`text` as one line that cannot end the comment or splice the next line into it."""
+    printable = text.encode("ascii", "backslashreplace").decode()
+    return (
+        "/* " + re.sub(r"[^ -~]", " ", printable).replace("*/", "* /").replace("/*", "/ *").replace("??", "? ?") + " */"
+    )
+
+
+class Code:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._depth = 0
+        self._taken: list[set[str]] = [set()]
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self._depth + text)
+
+    @contextmanager
+    def block(self, head: str = "") -> Iterator[None]:
+        self.line(f"{head} {{".lstrip())
+        self._depth += 1
+        self._taken.append(set(self._taken[-1]))
+        yield
+        self._taken.pop()
+        self._depth -= 1
+        self.line("}")
+
+    def name(self, wish: str) -> str:
+        """An identifier like `wish` that hides nothing in scope."""
+        stem = re.sub(r"[^A-Za-z0-9]+", "_", wish).strip("_")[:40]
+        stem = stem if stem[:1].isalpha() else f"v{stem}"
+        stem = f"my_{stem}_" if _RESERVED.fullmatch(stem) else stem
+        name, number = stem, 1
+        while name in self._taken[-1]:
+            number += 1
+            name = f"{stem}{'_' * stem[-1].isdigit()}{number}"
+        self._taken[-1].add(name)
+        return name
+
+    def release(self, name: str) -> None:
+        self._taken[-1].remove(name)
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines)

@@ -1,0 +1,132 @@
+"""One kernel and its schedule as one C function, which runs a range of tasks."""
+
+import itertools
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from workbench.analysis.addressing import address, addressed, loop_axis, relocate
+from workbench.analysis.cost import count_flops
+from workbench.analysis.machine import lanes_for
+from workbench.backends.code import Code
+from workbench.backends.cpu.nests import NestEmitter, Panels, Tiling
+from workbench.backends.cpu.reductions import ReductionPrinter
+from workbench.backends.memory import ALIGNMENT
+from workbench.backends.printer import c_type
+from workbench.ir import ROW_MAJOR, Axis, Buffer, Int, Kernel, Layout, Scalar, Schedule, Stage, Symbol
+from workbench.ir.integers import ceil_div, minimum, product, total
+from workbench.ir.scalar import as_scalar
+from workbench.ops.views import unflatten
+
+NAME = "KERNEL_NAME"
+
+
+@dataclass(frozen=True)
+class KernelCode:
+    """The function `NAME` takes pointers to the inputs and outputs, and the values of `symbols`."""
+
+    helpers: tuple[str, ...]
+    text: str
+    symbols: tuple[Symbol, ...]
+    tasks: Int
+    threaded: bool
+    work: Int  # roughly, the operations of all tasks
+    scratch_bytes: Int
+
+
+@lru_cache(maxsize=1 << 10)
+def emit(kernel: Kernel, layouts: tuple[Layout, ...], schedule: Schedule, vector_bytes: int) -> KernelCode:
+    return Emitter(kernel, layouts, schedule, lanes_for(kernel, vector_bytes)).function()
+
+
+class Emitter:
+    def __init__(self, kernel: Kernel, layouts: tuple[Layout, ...], schedule: Schedule, lanes: int) -> None:
+        self.kernel, self.layouts, self.schedule, self.lanes = kernel, layouts, schedule, lanes
+        self.code = Code()
+        self.out = ReductionPrinter(self.code, {}, lanes)
+        self.tilings = [Tiling(loop_axis(kernel, loop), loop.tile) for loop in schedule.loops]
+        self.tiled = [tiling for tiling in self.tilings if tiling.size > 1]
+
+    def flat_local(self, local: Buffer) -> Buffer:
+        return replace(local, shape=(local.type.size * product(tiling.size for tiling in self.tiled),))
+
+    def place_local(self, buffer: Buffer, index: tuple[Scalar, ...]) -> tuple[Buffer, Scalar] | None:
+        """A local holds a whole tile. Where the lanes run along an outer loop, that loop varies fastest."""
+        if buffer not in self.kernel.locals:
+            return None
+        vectors = {nest.vector for nest in self.schedule.nests}
+        before, after = ([t for t in self.tiled if (t.axis.name in vectors) == last] for last in (False, True))
+        shape = (*(t.size for t in before), *buffer.shape, *(t.size for t in after))
+        whole = [*(as_scalar(t.offset) for t in before), *index, *(as_scalar(t.offset) for t in after)]
+        return self.flat_local(buffer), address(replace(buffer, shape=shape), ROW_MAJOR, whole)
+
+    def stages(self) -> list[Stage]:
+        split = {tiling.axis: tiling.size * tiling.number + tiling.offset for tiling in self.tilings}
+        stages = addressed(self.kernel, self.layouts, tuple(loop.axes for loop in self.schedule.loops))
+        return [relocate(stage.substitute(split), self.place_local) for stage in stages]
+
+    def function(self) -> KernelCode:
+        kernel, code, out = self.kernel, self.code, self.out
+        stages = self.stages()
+        symbols = tuple(sorted(kernel.symbols, key=lambda symbol: symbol.name))
+        buffers = kernel.inputs + kernel.outputs + kernel.locals
+        names = {buffer.name: code.name(buffer.name) for buffer in buffers}
+        used = [
+            each for stage in stages for each in (*(n.data for n in stage.loads), *(s.buffer for s in stage.stores))
+        ]
+        out.names.update({buffer: names[buffer.name] for buffer in used})
+        out.names.update({symbol: code.name(symbol.name) for symbol in symbols})
+
+        # C honours `restrict` only on parameters, so the work is a function of its own.
+        parameters = [f"{'const ' * (b in kernel.inputs)}{c_type(b.dtype)} *restrict {names[b.name]}" for b in buffers]
+        parameters += [f"const i64 {out.names[symbol]}" for symbol in symbols]
+        code.line(f"INLINE int {NAME}_tasks(")
+        for parameter in parameters:
+            code.line(f"        {parameter},")
+        with out.block("        const i64 first_task, const i64 last_task, i64 *fault)"):
+            task = Axis("(task)", product(tiling.count for tiling in self.tilings))
+            with out.block("for (i64 task = first_task; task < last_task; task++)"):
+                out.names[task] = "task"
+                panels = self.find_tiles(task)
+                for stage, nest in zip(stages, self.schedule.nests, strict=True):
+                    written = ", ".join(names[store.buffer.name] for store in stage.stores)
+                    with out.block(f"/* {written} */") if len(stages) > 1 else nullcontext():
+                        NestEmitter(out, stage, nest, self.tiled, panels).emit()
+            code.line("return 0;")
+
+        sizes = (ceil_div(self.flat_local(local).type.nbytes, ALIGNMENT) * ALIGNMENT for local in kernel.locals)
+        *offsets, scratch_bytes = itertools.accumulate([0, *sizes])
+        out.names.update({symbol: f"sizes[{place}]" for place, symbol in enumerate(symbols)})
+        arguments = [f"buffers[{place}]" for place in range(len(kernel.inputs + kernel.outputs))]
+        arguments += [f"(void *)(scratch + {out.integer(offset)})" for offset in offsets]
+        arguments += [out.names[symbol] for symbol in symbols]
+        with code.block(
+            f"int {NAME}(void *const *buffers, const i64 *sizes, char *scratch, i64 first_task, i64 last_task, i64 *fault)"
+        ):
+            code.line(f"return {NAME}_tasks({', '.join(arguments)}, first_task, last_task, fault);")
+        work = count_flops(kernel) + total(buffer.type.size for buffer in kernel.outputs)
+        return KernelCode(
+            tuple(out.helpers), str(code), symbols, task.extent, self.schedule.threaded, work, scratch_bytes
+        )
+
+    def find_tiles(self, task: Axis) -> Panels | None:
+        """Define which tile of each outer loop the task is."""
+        out, band = self.out, self.schedule.band
+        counts = tuple(tiling.count for tiling in self.tilings)
+        if band == 1 or counts[-2] == 1:
+            numbers = unflatten(task, counts)
+            band_start = self.tilings[-2].number if len(counts) > 1 else 0
+        else:
+            *numbers, within = unflatten(task, (*counts[:-2], counts[-2] * counts[-1]))
+            band_start, height, place = (
+                Axis(f"(band {name})", task.extent + band) for name in ("start", "height", "task")
+            )
+            out.define(band_start, within // (band * counts[-1]) * band)
+            out.define(height, minimum(counts[-2] - band_start, band))
+            out.define(place, within - band_start * counts[-1])
+            numbers += [band_start + place % height, place // height]
+        for tiling, number in zip(self.tilings, numbers, strict=True):
+            out.define(tiling.number, number)
+        if self.schedule.prefetch is None or len(counts) < 2:
+            return None
+        return Panels(self.schedule.prefetch, self.tilings[-1], self.tilings[-2], band_start, band)

@@ -1,0 +1,88 @@
+/* What every generated kernel starts with. It includes no header, so that it compiles quickly. */
+
+typedef float f32;
+typedef double f64;
+typedef __INT8_TYPE__ i8;
+typedef __INT16_TYPE__ i16;
+typedef __INT32_TYPE__ i32;
+typedef __INT64_TYPE__ i64;
+typedef __UINT8_TYPE__ u8;
+typedef __UINT16_TYPE__ u16;
+typedef __UINT32_TYPE__ u32;
+typedef __UINT64_TYPE__ u64;
+typedef u8 flag; /* 0 or 1; a vector of flags has 32-bit lanes of 0 or -1 */
+
+#define INLINE static inline __attribute__((always_inline, unused))
+#define UNROLL _Pragma("GCC unroll 64")
+#define BITCAST(to, from, x) ((union { from before; to after; }){x}.after)
+#define PREFETCH(address) __builtin_prefetch(address, 0, 2)
+#define FAIL(position, extent) return fault[0] = (position), fault[1] = (extent), 1
+
+/* Index arithmetic. A divisor is zero only where the result goes unused, so that must merely not trap. */
+INLINE i64 index_min(i64 a, i64 b) { return a < b ? a : b; }
+INLINE i64 index_max(i64 a, i64 b) { return a > b ? a : b; }
+INLINE i64 index_div(i64 a, i64 b) { return (u64)a / (u64)index_max(b, 1); }
+INLINE i64 index_mod(i64 a, i64 b) { return (u64)a % (u64)index_max(b, 1); }
+INLINE i64 index_floor_div(i64 a, i64 b) { return a < 0 ? ~index_div(~a, b) : index_div(a, b); }
+INLINE i64 index_floor_mod(i64 a, i64 b) { return a - index_floor_div(a, b) * b; }
+
+/* Arithmetic on integer data. Dividing by zero gives 0, as in NumPy, and nothing traps. */
+INLINE i64 index_signed_div(i64 a, i64 b) { return b == 0 ? 0 : b == -1 ? -a : a / b; }
+INLINE i64 index_signed_rem(i64 a, i64 b) { return b == 0 || b == -1 ? 0 : a % b; }
+INLINE u64 index_unsigned_div(u64 a, u64 b) { return b == 0 ? 0 : a / b; }
+INLINE u64 index_unsigned_rem(u64 a, u64 b) { return b == 0 ? 0 : a % b; }
+INLINE u64 index_unsigned_pow(u64 base, u64 exponent) {
+    u64 result = 1;
+    for (; exponent; exponent >>= 1, base *= base)
+        if (exponent & 1) result *= base;
+    return result;
+}
+INLINE i64 index_signed_pow(i64 base, i64 exponent) {
+    return exponent < 0 && base != 1 && base != -1 ? 0 : index_unsigned_pow(base, exponent);
+}
+
+/* Masked accesses touch only the chosen lanes' memory. */
+#if __has_builtin(__builtin_masked_load)
+#define AS(T, N) T __attribute__((ext_vector_type(N)))
+#define MASK_BITS(N, mask) __builtin_convertvector((AS(i32, N))mask, AS(_Bool, N))
+#define MASKED_LOAD(T, N, result, from, mask) \
+    result = (T##x##N)__builtin_masked_load(MASK_BITS(N, mask), from, (AS(T, N))result)
+#define MASKED_STORE(T, N, to, value, mask) __builtin_masked_store(MASK_BITS(N, mask), (AS(T, N))value, to)
+#else
+#define MASKED_LOAD(T, N, result, from, mask) for (int l = 0; l < N; l++) if (mask[l]) result[l] = from[l]
+#define MASKED_STORE(T, N, to, value, mask) for (int l = 0; l < N; l++) if (mask[l]) to[l] = value[l]
+#endif
+
+#define DEFINE_FLAGS(N, ...)                                                                    \
+    typedef i32 flagx##N __attribute__((vector_size(4 * N)));                                   \
+    INLINE flagx##N lanes_flagx##N(void) { return (flagx##N){__VA_ARGS__}; }                    \
+    INLINE flagx##N first_flagx##N(i64 count) { return lanes_flagx##N() < (i32)index_min(count, N); } \
+    INLINE flagx##N splat_flagx##N(flag x) { return (flagx##N){0} - (i32)x; }                   \
+    INLINE flagx##N select_flagx##N(flagx##N mask, flagx##N a, flagx##N b) { return (mask & a) | (~mask & b); }
+
+/* N lanes of T, whose bits fit the integer type Bits. */
+#define DEFINE_VECTOR(T, N, Bits)                                                               \
+    typedef T T##x##N __attribute__((vector_size(sizeof(T) * N)));                              \
+    typedef T unaligned_##T##x##N __attribute__((vector_size(sizeof(T) * N), aligned(1)));      \
+    INLINE T##x##N splat_##T##x##N(T x) { return x - (T##x##N){0}; }                            \
+    INLINE T##x##N select_##T##x##N(flagx##N mask, T##x##N a, T##x##N b) {                      \
+        typedef Bits bits __attribute__((vector_size(sizeof(T) * N)));                          \
+        const bits wide = __builtin_convertvector(mask, bits);                                  \
+        return (T##x##N)((wide & (bits)a) | (~wide & (bits)b));                                 \
+    }                                                                                           \
+    INLINE T##x##N load_##T##x##N(const T *from) { return *(const unaligned_##T##x##N *)from; } \
+    INLINE void store_##T##x##N(T *to, T##x##N value) { *(unaligned_##T##x##N *)to = value; }   \
+    INLINE T##x##N load_where_##T##x##N(const T *from, flagx##N mask) {                         \
+        T##x##N result = {0};                                                                   \
+        MASKED_LOAD(T, N, result, from, mask);                                                  \
+        return result;                                                                          \
+    }                                                                                           \
+    INLINE T##x##N load_first_##T##x##N(const T *from, i64 count) {                             \
+        if (__builtin_expect(count >= N, 1)) return load_##T##x##N(from);                       \
+        return load_where_##T##x##N(from, first_flagx##N(count));                               \
+    }                                                                                           \
+    INLINE void store_first_##T##x##N(T *to, T##x##N value, i64 count) {                        \
+        if (__builtin_expect(count >= N, 1)) return store_##T##x##N(to, value);                 \
+        const flagx##N mask = first_flagx##N(count);                                            \
+        MASKED_STORE(T, N, to, value, mask);                                                    \
+    }

@@ -1,0 +1,202 @@
+"""Printing reductions: one at a time, along the lanes, or a register block of them at once.
+
+The register block is the whole of the matrix-product and convolution micro-kernel. Its loops are unrolled, the C
+compiler merges the loads that several accumulators share, and what remains is one multiply-add for each.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from workbench.analysis.addressing import stride
+from workbench.backends.cpu.vectors import VectorPrinter
+from workbench.backends.printer import c_type
+from workbench.ir import Axis, Int, Scalar
+from workbench.ir.integers import Call, calls_of, ceil_div, is_nonnegative, minimum, product
+from workbench.ir.kernel import loop_over
+from workbench.ir.primitives import identity_of
+from workbench.ir.scalar import TRUE, apply, as_scalar, const, loads, select, walk
+from workbench.ir.simplify import substitute
+from workbench.ir.types import BOOL, FLOAT32, FLOAT64, INT32
+
+# A float32 sum of more steps than this is added up in chunks, so that its error does not grow with its length.
+_SHORT_SUM, _CHUNK = 8192, 1024
+_MOST_ZEROS = 1 << 14
+
+
+@dataclass(frozen=True)
+class Block:
+    """Accumulators: `rows` along the axis `row`, starting at the C value `first_row`, by `vectors` along `vector`."""
+
+    row: Axis | None = None
+    first_row: str = "0"
+    rows: int | str = 1
+    vector: Int = 0
+    vectors: int | str = 1
+
+    @property
+    def shape(self) -> str:
+        return f"[{self.rows}]" * (self.row is not None) + f"[{self.vectors}]" * isinstance(self.vector, Axis)
+
+
+_ROW = Axis("(r)", 1 << 10)
+
+
+class ReductionPrinter(VectorPrinter):
+    lane_reduction: str | None = None  # the reduction axis that the lanes run along, if any
+    accumulators = 1  # how many vectors such a reduction keeps
+    prefetch: str | None = None  # a statement for each step of a register block
+
+    @contextmanager
+    def points(self, block: Block, *, unroll: bool = True, indexed: bool = True) -> Iterator[str]:
+        """Loops over a block's accumulators; gives the subscript of the current one."""
+        with self.loop(_ROW if block.row else 0, block.rows, unroll=unroll):
+            if block.row and indexed:
+                self.define(block.row, f"{block.first_row} + {self.names[_ROW]}")
+            with self.loop(block.vector, block.vectors, unroll=unroll):
+                indices = [_ROW] * (block.row is not None) + [block.vector] * isinstance(block.vector, Axis)
+                yield "".join(f"[{self.names[axis]}]" for axis in indices)
+
+    def assign(self, target: Scalar, value: Scalar) -> None:
+        # What was computed from the old value must be forgotten.
+        self.names = self.names.new_child()
+        text = self.vector(value) if self.is_vector(target) else self.value(value)
+        self.names = self.names.parents
+        self.code.line(f"{target.data} = {text};")
+
+    def declare_block(self, wish: str, node: Scalar, block: Block, *, vector: bool) -> Callable[[str], Scalar]:
+        """Declare a block of values of `node`'s type; gives the one at a subscript."""
+        name = self.code.name(wish)
+        self.code.line(f"{self.vector_type(node.dtype) if vector else c_type(node.dtype)} {name}{block.shape};")
+        return lambda at: self.variable(name + at, node.dtype, vector=vector)
+
+    def start(self, wish: str, node: Scalar, block: Block, *, vector: bool) -> Callable[[str], Scalar]:
+        """Declare a block of accumulators for the reduction `node`, with nothing in them yet."""
+        accumulator = self.declare_block(wish, node, block, vector=vector)
+        with self.points(block, indexed=False) as at:
+            self.assign(accumulator(at), const(identity_of(node.data[0], node.dtype), node.dtype))
+        return accumulator
+
+    @staticmethod
+    def combined(combiner: str, accumulator: Scalar, body: Scalar) -> Scalar:
+        if combiner == "add" and body.op == "mul" and body.dtype != BOOL:
+            return apply("fma", *body.args, accumulator)
+        return apply(combiner, accumulator, body)
+
+    def reduction(self, node: Scalar) -> str:
+        along = [axis for axis in node.data[1] if axis.name == self.lane_reduction]
+        if along and self.lane not in node.axes and self.lane not in self.names:
+            return self.along_lanes(node, along[0])
+        return self.accumulate(node, Block())("").data
+
+    def accumulate(self, node: Scalar, block: Block, *, vector: bool | None = None) -> Callable[[str], Scalar]:
+        """Print a reduction for every point of `block`; gives the result at a subscript."""
+        (combiner, axes), (body,) = node.data, node.args
+        vector = self.is_vector(node) if vector is None else vector
+        steps = product(axis.extent for axis in axes)
+        chunked = combiner == "add" and node.dtype == FLOAT32 and not is_nonnegative(_SHORT_SUM - steps)
+        # A product's totals stay narrow: they are as many as the registers, and two levels already beat BLAS.
+        wide = Scalar("reduce", FLOAT64, node.args, node.data) if chunked and block.row is None else node
+        total = self.start("total" if chunked else "acc", wide, block, vector=vector)
+        with ExitStack() as loops:
+            self.hoist_divisions(node, block)
+            for axis in axes[:-1]:
+                loops.enter_context(self.loop(axis, axis.extent))
+            inner, pointers = axes[-1], self.hoist_pointers(body, axes[-1], block)
+            chunk = loop_over(f"({inner.name} chunk)", ceil_div(inner.extent, _CHUNK)) if chunked else 0
+            loops.enter_context(self.loop(chunk, ceil_div(inner.extent, _CHUNK)))
+            running = self.start("acc", node, block, vector=vector) if chunked else total
+            stop = minimum(inner.extent, _CHUNK * chunk + _CHUNK) if chunked else inner.extent
+            with self.loop(inner, stop, _CHUNK * chunk):
+                if self.prefetch and block.row:
+                    self.code.line(self.prefetch)
+                with self.points(block) as at:
+                    for load, (pointer, offset) in pointers.items():
+                        self.names[load] = f"{pointer}[{self.names[_ROW]}][{self.integer(offset)}]"
+                    self.assign(running(at), self.combined(combiner, running(at), body))
+            if chunked:
+                with self.points(block, indexed=False) as at:
+                    self.assign(total(at), total(at) + running(at).cast(wide.dtype))
+        if wide is node:
+            return total
+        result = self.start("sum", node, block, vector=vector)
+        with self.points(block, indexed=False) as at:
+            self.assign(result(at), total(at).cast(node.dtype))
+        return result
+
+    def row_table(self, kind: str, wish: str, block: Block, entry: Callable[[], str]) -> str:
+        name = self.code.name(wish)
+        self.code.line(f"{kind}{name}[{block.rows}];")
+        with self.points(Block(block.row, block.first_row, block.rows)) as at:
+            self.code.line(f"{name}{at} = {entry()};")
+        return name
+
+    def call(self, call: Call) -> str:
+        return f"{self.names[call]}[{self.names[_ROW]}]" if call in self.names else super().call(call)
+
+    def hoist_divisions(self, node: Scalar, block: Block) -> None:
+        """Split each collapsed row into its digits once. The C compiler will not move a division out of a loop."""
+        for call in {call: None for part in walk([node]) if part.op == "index" for call in calls_of(part.data)}:
+            if block.row in call.axes and all(axis is block.row or axis in self.names for axis in call.axes):
+                self.names[call] = self.row_table("i64 ", "digit", block, partial(self.call, call))
+
+    def hoist_pointers(self, body: Scalar, inner: Axis, block: Block) -> dict[Scalar, tuple[str, Int]]:
+        """Take padding out of the innermost loop: a row that lies in the padding reads from a run of zeros."""
+        pointers = {}
+        for load in loads(body):
+            step = stride(load.index[0], inner)
+            known = all(axis in (block.row, inner) or axis in self.names for axis in load.axes)
+            if (
+                load.guard is TRUE
+                or block.row not in load.axes
+                or inner in load.guard.axes
+                or not known
+                or load.dtype == BOOL
+            ):
+                continue
+            if isinstance(step, int) and isinstance(inner.extent, int) and 0 < step * inner.extent <= _MOST_ZEROS:
+                kind, zeros = c_type(load.dtype), self.code.name("zeros")
+                self.code.line(f"static {kind} {zeros}[{step * inner.extent}];")
+
+                def entry(load: Scalar = load, zeros: str = zeros) -> str:
+                    start = self.address(substitute(load.index[0], {inner: 0}))
+                    return f"{self.value(load.guard)} ? {self.names[load.data]} + {start} : {zeros}"
+
+                pointers[load] = self.row_table(f"const {kind} *", f"{load.data.name}_row", block, entry), step * inner
+        return pointers
+
+    def along_lanes(self, node: Scalar, axis: Axis) -> str:
+        """Whole groups of vectors, then the rest under a mask, then across the lanes."""
+        (combiner, axes), (body,) = node.data, node.args
+        others = tuple(each for each in axes if each is not axis)
+        identity = const(identity_of(combiner, node.dtype), node.dtype)
+        width = self.lanes * self.accumulators
+        groups, rest = axis.extent // width, axis.extent % width
+        result = self.start("lanes", node, Block(), vector=True)("")
+        if groups != 0:
+            group, vector = Axis(f"({axis.name} group)", groups), loop_over("(v)", self.accumulators)
+            block = Block(vector=vector, vectors=self.accumulators)
+            whole = substitute(body, {axis: width * group + self.lanes * vector + self.lane})
+            running = self.accumulate(
+                Scalar("reduce", node.dtype, (whole,), (combiner, (*others, group))), block, vector=True
+            )
+            with self.points(block) as at:
+                self.assign(result, apply(combiner, result, running(at)))
+        if rest != 0:
+            vector = Axis(f"({axis.name} vector)", ceil_div(rest, self.lanes))
+            start = width * groups + self.lanes * vector
+            self.active = axis.extent - start
+            in_use = as_scalar(self.lane).cast(INT32) < as_scalar(minimum(self.active, self.lanes)).cast(INT32)
+            part = select(in_use, substitute(body, {axis: start + self.lane}), identity)
+            tail = self.accumulate(
+                Scalar("reduce", node.dtype, (part,), (combiner, (*others, vector))), Block(), vector=True
+            )
+            self.active = None
+            self.assign(result, apply(combiner, result, tail("")))
+        half = self.lanes
+        while half := half // 2:
+            order = ", ".join(str(lane ^ half) for lane in range(self.lanes))
+            swapped = f"__builtin_shufflevector({result.data}, {result.data}, {order})"
+            self.assign(result, apply(combiner, result, self.variable(swapped, node.dtype, vector=True)))
+        return self.declare("reduced", c_type(node.dtype), f"{result.data}[0]{' != 0' * (node.dtype == BOOL)}")

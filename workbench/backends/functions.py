@@ -1,0 +1,143 @@
+"""Primitives that targets get in terms of simpler ones, so that vector and scalar code agree and none needs a library.
+
+The polynomials are minimax fits; `tests/backends/test_functions.py` holds each function to its error in float32.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from workbench.ir import DType, Scalar
+from workbench.ir.scalar import apply, const, select
+from workbench.ir.types import BOOL, FLOAT32, INT32, is_float
+
+
+def _polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
+    """Lowest power first."""
+    result = const(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        result = apply("fma", result, x, coefficient)
+    return result
+
+
+def _bits(x: Scalar) -> Scalar:
+    return x.bitcast(np.dtype(f"i{x.dtype.itemsize}"))
+
+
+def _sign_bit(x: Scalar) -> Scalar:
+    return _bits(const(-0.0, x.dtype))
+
+
+def _with_sign_of(x: Scalar, magnitude: Scalar) -> Scalar:
+    return (_bits(magnitude) | (_bits(x) & _sign_bit(x))).bitcast(x.dtype)
+
+
+def _at_most(x: Scalar, limit: float) -> Scalar:
+    """NaN passes through, and it is one instruction."""
+    return select(x > limit, limit, x)
+
+
+# Adding this rounds to an integer, which is left in the low bits of the sum.
+_ROUNDER = 1.5 * 2**23
+_EXP = (1.0, 1.0, 0.49999228, 0.166671167, 0.0418906723, 0.00831247432)
+_ERF_SMALL = (1.12837917, -0.376126258, 0.112835851, -0.0268538112, 0.00518832623, -0.000801017947, 7.85381014e-05)
+_ERF_LARGE = (-0.00267157027, -1.11743892, -0.654488379, -0.0886345339, 0.0147782312, -0.00115043553)
+_TANH_SMALL = (1.0, -0.333332819, 0.13331442, -0.0537397019, 0.0206390419, -0.00570493396)
+
+
+def _power_of_two(exponent: Scalar) -> Scalar:
+    return ((exponent + 127) << 23).bitcast(FLOAT32)
+
+
+def _exp_parts(x: Scalar) -> tuple[Scalar, Scalar]:
+    """`(m, n)` with exp(x) = m 2^n."""
+    shifted = apply("fma", x, 1.4426950408889634, _ROUNDER)
+    whole = shifted - _ROUNDER
+    rest = apply("fma", whole, 2.12194440e-4, apply("fma", whole, -0.693359375, x))
+    return _polynomial(rest, _EXP), _bits(shifted) - int(np.float32(_ROUNDER).view(INT32))
+
+
+def _exp(x: Scalar) -> Scalar:
+    mantissa, exponent = _exp_parts(_at_most(select(x < -104.0, -104.0, x), 89.0))
+    # In two steps, so that overflow and subnormal results round as they should.
+    half = exponent >> 1
+    return mantissa * _power_of_two(half) * _power_of_two(exponent - half)
+
+
+def _moderate_exp(x: Scalar) -> Scalar:
+    mantissa, exponent = _exp_parts(x)
+    return mantissa * _power_of_two(exponent)
+
+
+def _erf(x: Scalar) -> Scalar:
+    size = _at_most(abs(x), 4.0)
+    large = 1.0 - _moderate_exp(_polynomial(size, _ERF_LARGE))
+    return _with_sign_of(x, select(size < 1.0, size * _polynomial(size * size, _ERF_SMALL), large))
+
+
+def _tanh(x: Scalar) -> Scalar:
+    size = _at_most(abs(x), 10.0)
+    large = 1.0 - 2.0 / (_moderate_exp(size + size) + 1.0)
+    return _with_sign_of(x, select(size < 0.625, size * _polynomial(size * size, _TANH_SMALL), large))
+
+
+def _extreme(wins: Scalar, left: Scalar, right: Scalar) -> Scalar:
+    chosen = select(wins, left, right)
+    return select(left.ne(left), left, chosen) if is_float(left.dtype) else chosen
+
+
+def _abs(x: Scalar) -> Scalar:
+    return (_bits(x) & ~_sign_bit(x)).bitcast(x.dtype) if is_float(x.dtype) else select(x < 0, -x, x)
+
+
+def _floor_mod(left: Scalar, right: Scalar) -> Scalar:
+    rest = apply("rem", left, right)
+    adjusted = select(rest.ne(0) & ((rest < 0) ^ (right < 0)), rest + right, rest)
+    return select(rest.eq(0), _with_sign_of(right, abs(rest)), adjusted) if is_float(left.dtype) else adjusted
+
+
+def _floor_div(left: Scalar, right: Scalar) -> Scalar:
+    rest = apply("rem", left, right)
+    quotient = (left - rest) / right - (rest.ne(0) & ((rest < 0) ^ (right < 0))).cast(left.dtype)
+    return select(right.eq(0), left / right, apply("round", quotient)) if is_float(left.dtype) else quotient
+
+
+def _shift(op: str) -> Callable[[Scalar, Scalar], Scalar]:
+    """C leaves a shift by the width or more undefined."""
+
+    def shift(x: Scalar, count: Scalar) -> Scalar:
+        width = 8 * x.dtype.itemsize
+        emptied = (x >> (width - 1)) >> 1 if op == "shr" else const(0, x.dtype)
+        return select((count >= 0) & (count < width), Scalar(f"raw_{op}", x.dtype, (x, count & (width - 1))), emptied)
+
+    return shift
+
+
+_ANY_TYPE: dict[str, Callable[..., Scalar]] = {
+    "max": lambda left, right: _extreme(left > right, left, right),
+    "min": lambda left, right: _extreme(left < right, left, right),
+    "abs": _abs,
+    "mod": _floor_mod,
+    "floordiv": _floor_div,
+}
+_FLOAT32: dict[str, Callable[..., Scalar]] = {"exp": _exp, "erf": _erf, "tanh": _tanh}
+_BOOLEAN: dict[str, Callable[..., Scalar]] = {
+    **dict.fromkeys(("max", "add"), lambda left, right: left | right),
+    **dict.fromkeys(("min", "mul"), lambda left, right: left & right),
+    "abs": lambda x: x,
+    "lt": lambda left, right: ~left & right,
+    "le": lambda left, right: ~left | right,
+}
+
+
+def definition_of(node: Scalar) -> Callable[..., Scalar] | None:
+    """The formula for a node's primitive, unless targets have it natively."""
+    dtype: DType = node.args[-1].dtype
+    if dtype == BOOL:
+        return _BOOLEAN.get(node.op)
+    if node.op in ("shl", "shr"):
+        count = node.args[1]
+        return None if count.op == "const" and 0 <= count.constant < 8 * dtype.itemsize else _shift(node.op)
+    if node.op in ("floor", "ceil", "round") and not is_float(dtype):
+        return lambda x: x
+    return _ANY_TYPE.get(node.op) or (_FLOAT32.get(node.op) if dtype == FLOAT32 else None)

@@ -1,0 +1,122 @@
+"""What all compiled programs share: taking a caller's arrays, and finding the sizes in them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from workbench.errors import InputError
+from workbench.ir import DType, Graph, Symbol
+from workbench.ir.graph import close_match
+from workbench.ir.integers import evaluate
+from workbench.ir.types import is_float
+
+Feed = Mapping[str, Any]
+Arrays = dict[str, np.ndarray]
+
+
+def as_array(name: str, given: Any, dtype: DType) -> np.ndarray:
+    """A contiguous array of `dtype`. Floats may round; no other conversion may change a value."""
+    if type(given) is np.ndarray and given.dtype == dtype and given.flags.c_contiguous and given.flags.aligned:
+        return given
+    if np.ma.is_masked(given):
+        raise InputError(f"the input {name!r} has masked elements; fill them first")
+    try:
+        array = np.asarray(given.detach() if hasattr(given, "detach") else given)
+        if array.dtype.kind in "OUSMmc" and array.dtype != dtype:
+            raise TypeError(f"its elements are {array.dtype}")
+        with np.errstate(all="ignore"):
+            converted = np.require(array, dtype, "CAE")
+    except (TypeError, ValueError) as error:
+        raise InputError(f"the input {name!r} is not an array of {dtype} values: {error}") from error
+    if not is_float(dtype) and array.dtype != dtype and (changed := converted != array).any():
+        raise InputError(f"the input {name!r} must be {dtype}, which cannot hold its value {array[changed].flat[0]}")
+    return converted
+
+
+def take_inputs(graph: Graph, feed: Feed) -> Arrays:
+    if not isinstance(feed, Mapping):
+        raise InputError(
+            f"expected a mapping from input names ({', '.join(graph.inputs)}) to arrays, not {type(feed).__name__}"
+        )
+    for name in feed:
+        if name not in graph.inputs:
+            known = ", ".join(each for each in graph.inputs if each not in graph.defaults)
+            raise InputError(f"there is no input {name!r} (there are {known}){close_match(name, graph.inputs)}")
+    arrays = {}
+    for name in graph.inputs:
+        if name not in feed and name not in graph.defaults:
+            raise InputError(f"the input {name!r}, {graph.type(name)}, is missing")
+        given = feed[name] if name in feed else graph.defaults[name].array()
+        arrays[name] = as_array(name, given, graph.type(name).dtype)
+    return arrays
+
+
+def find_sizes(graph: Graph, arrays: Arrays) -> dict[str, int]:
+    """The symbolic sizes that these inputs give, checked against all that the graph requires of them."""
+    sizes: dict[str, int] = {}
+    givers: dict[Any, str] = {}
+    for name, array in arrays.items():
+        if array.ndim != graph.type(name).rank:
+            raise InputError(f"the input {name!r} must be {graph.type(name)}, but its shape is {list(array.shape)}")
+        for extent, found in zip(graph.type(name).shape, array.shape, strict=True):
+            if isinstance(extent, Symbol) and extent not in givers:
+                sizes[extent.name], givers[extent] = found, name
+    for name, array in arrays.items():
+        for extent, found in zip(graph.type(name).shape, array.shape, strict=True):
+            if evaluate(extent, sizes) != found:
+                why = f", and {extent} is {evaluate(extent, sizes)} in {givers[extent]!r}" if extent in givers else ""
+                raise InputError(
+                    f"the input {name!r} must be {graph.type(name)}{why}, but its shape is {list(array.shape)}"
+                )
+    graph.check_sizes(sizes)
+    return sizes
+
+
+def made_up_inputs(graph: Graph, sizes: Mapping[str, int]) -> Arrays:
+    """Inputs for timing. Integers are 1, which is a valid token, a mask that hides nothing and a safe divisor."""
+    rng = np.random.default_rng(0)
+    feed = {}
+    for name in graph.inputs:
+        if name not in graph.defaults:
+            found = graph.type(name)
+            shape = [evaluate(extent, sizes) for extent in found.shape]
+            feed[name] = np.asarray(
+                rng.random(shape, np.float32) if is_float(found.dtype) else np.ones(shape), found.dtype
+            )
+    return feed
+
+
+class Program:
+    """One version of a graph, ready to run: `program(feed)` gives `{output name: array}`, in the model's order.
+
+    It takes any values of the symbolic sizes. Outputs are fresh arrays, which later calls never overwrite.
+    """
+
+    target: str
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+    @property
+    def source(self) -> str:
+        """The generated code."""
+        raise NotImplementedError
+
+    def run(self, inputs: Arrays, timeline: np.ndarray | None = None) -> Arrays:
+        """Run on what `take_inputs` gave. `timeline` receives the clock, in seconds, before and after each node."""
+        raise NotImplementedError
+
+    def passed_through(self, name: str, inputs: Arrays) -> np.ndarray:
+        """An output that no node computes, because it is an input or a constant."""
+        return (inputs[name] if name in inputs else self.graph.constants[name].array()).copy()
+
+    def __call__(self, feed: Feed) -> Arrays:
+        try:
+            return self.run(take_inputs(self.graph, feed))
+        except MemoryError as error:
+            raise InputError(f"these inputs need more memory than there is: {error}") from error
+
+    def __repr__(self) -> str:
+        graph = self.graph
+        return f"<{self.target} program: {len(graph.nodes)} kernels, ({', '.join(graph.inputs)}) -> ({', '.join(graph.outputs)})>"

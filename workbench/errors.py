@@ -1,0 +1,25 @@
+"""The errors that a user can cause."""
+
+
+class WorkbenchError(Exception):
+    """The base of every error that a user can cause."""
+
+
+class ModelError(WorkbenchError):
+    """A model cannot be read, or does not mean anything."""
+
+
+class InputError(WorkbenchError):
+    """The arrays or sizes given do not suit the graph."""
+
+
+class NotApplicable(WorkbenchError):
+    """A transformation refuses; the message says why."""
+
+
+class InvalidGraph(WorkbenchError):
+    """A graph breaks a rule of the IR."""
+
+
+class CompileError(WorkbenchError):
+    """A graph cannot be turned into a program for the chosen target."""

@@ -1,0 +1,119 @@
+"""Operators that rearrange elements."""
+
+import itertools
+from collections.abc import Sequence
+
+from workbench.errors import ModelError
+from workbench.frontends.onnx.registry import integers_in, lowers, sizes_in
+from workbench.ir import Int, Requirement
+from workbench.ir.integers import ceil_div, maximum, minimum, product, total
+from workbench.ops import Pad, Slice, Tensor, concat
+from workbench.ops.broadcasting import normalize_axis
+
+Integers = Tensor | Sequence[int]
+
+
+@lowers("Reshape")
+def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+    extents = sizes_in(shape)
+    if not allowzero and 0 in extents[x.rank :]:
+        raise ModelError(f"the shape {extents} copies an extent that {x.type} does not have")
+    return x.reshape(x.shape[d] if extent == 0 and not allowzero else extent for d, extent in enumerate(extents))
+
+
+@lowers("Flatten")
+def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    return x.reshape([product(x.shape[:axis]), product(x.shape[axis:])])
+
+
+@lowers("Unsqueeze")
+def unsqueeze(x: Tensor, axes: Integers) -> Tensor:
+    return x.unsqueeze(integers_in(axes))
+
+
+@lowers("Squeeze")
+def squeeze(x: Tensor, axes: Integers | None = None) -> Tensor:
+    if axes is not None:
+        return x.squeeze(integers_in(axes))
+    for extent in x.shape:
+        if not isinstance(extent, int):
+            reason = f"{x.graph.stem} squeezes every extent of 1, so its rank would change"
+            x.graph.require(Requirement(1, "<=", maximum(extent - 1, 1 - extent), reason))
+    return x.reshape(extent for extent in x.shape if extent != 1)
+
+
+@lowers("Transpose")
+def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
+    return x.T if perm is None else x.transpose(perm)
+
+
+@lowers("Expand")
+def expand(x: Tensor, shape: Tensor) -> Tensor:
+    return x.expand(sizes_in(shape))
+
+
+@lowers("Concat")
+def concatenate(*tensors: Tensor, axis: int) -> Tensor:
+    return concat(tensors, axis)
+
+
+@lowers("Slice")
+def slice_of(
+    x: Tensor, starts: Integers, ends: Integers, axes: Integers | None = None, steps: Integers | None = None
+) -> Tensor:
+    firsts, lasts = sizes_in(starts), sizes_in(ends)
+    dimensions = range(len(firsts)) if axes is None else integers_in(axes)
+    strides = [1] * len(firsts) if steps is None else integers_in(steps)
+    if not len(firsts) == len(lasts) == len(dimensions) == len(strides):
+        raise ModelError("its starts, ends, axes and steps differ in length")
+    cuts: dict[int, tuple[Int | None, Int | None, int]] = {}
+    for axis, first, last, step in zip(dimensions, firsts, lasts, strides, strict=True):
+        # Going backwards from before the beginning, ONNX starts at element 0 where Python takes nothing.
+        extent = x.shape[normalize_axis(axis, x.rank)]
+        cuts[axis] = (
+            maximum(max(first, -(1 << 40)), -extent) if step < 0 and isinstance(first, int) and first < -1 else first,
+            last,
+            step,
+        )
+    return x.slice(cuts)
+
+
+@lowers("Split")
+def split_into_parts(
+    x: Tensor, split: Integers | None = None, *, axis: int = 0, num_outputs: int | None = None, output_count: int
+) -> list[Tensor]:
+    axis = normalize_axis(axis, x.rank)
+    extent = x.shape[axis]
+    if split is None:
+        share = ceil_div(extent, output_count)
+        lengths = [minimum(share, maximum(extent - part * share, 0)) for part in range(output_count)]
+    else:
+        lengths = sizes_in(split)
+        reason = f"{x.graph.stem}: the parts {lengths} do not make up {x.type}"
+        x.graph.require(Requirement(total(lengths), "==", extent, reason))
+        for length in lengths:
+            x.graph.require(Requirement(0, "<=", length, reason))
+
+    def part(start: Int, length: Int) -> Tensor:
+        starts = tuple(start if d == axis else 0 for d in range(x.rank))
+        return x.apply(Slice(starts, (1,) * x.rank, (*x.shape[:axis], length, *x.shape[axis + 1 :])))
+
+    return list(map(part, itertools.accumulate([0, *lengths]), lengths))
+
+
+@lowers("Pad", since=11)
+def pad(
+    x: Tensor, pads: Integers, fill: Tensor | None = None, axes: Tensor | None = None, *, mode: str = "constant"
+) -> Tensor:
+    amounts = sizes_in(pads)
+    dimensions = range(x.rank) if axes is None else [normalize_axis(axis, x.rank) for axis in integers_in(axes)]
+    if len(amounts) != 2 * len(dimensions):
+        raise ModelError(f"it needs {2 * len(dimensions)} amounts of padding, not {len(amounts)}")
+    before, after = (dict(zip(dimensions, amounts[start:], strict=False)) for start in (0, len(dimensions)))
+    op = Pad(tuple(before.get(d, 0) for d in range(x.rank)), tuple(after.get(d, 0) for d in range(x.rank)), mode)
+    return x.apply(op, fill if mode == "constant" else None)
+
+
+@lowers("Pad")
+def pad_by_attributes(x: Tensor, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0) -> Tensor:
+    return pad(x, pads, Tensor.constant(x.graph, value, x.dtype), mode=mode)

@@ -1,0 +1,125 @@
+"""Finding and reading a model and its weights: a path, `hf://org/repo/file`, bytes or a `ModelProto`."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import TypeAlias
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import helper, numpy_helper
+
+from workbench.errors import ModelError
+
+Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
+
+_NOT_MODELS = {
+    b"version https://git-lfs": "a Git LFS pointer; fetch the real file with `git lfs pull`",
+    b"<": "a web page; download the raw file instead",
+    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint; export it to ONNX first",
+}
+
+
+def hub_file(repository: str, name: str) -> Path:
+    """A file of a Hugging Face repository (`org/repo`, or `org/repo@revision`), downloaded once."""
+    from huggingface_hub import hf_hub_download
+
+    repo_id, _, revision = repository.partition("@")
+    try:
+        return Path(hf_hub_download(repo_id, name, revision=revision or None))
+    except (OSError, ValueError) as error:
+        raise ModelError(
+            f"cannot fetch {name} from {repository} on the Hugging Face hub: {str(error).splitlines()[0]}\n"
+            "Check the name and the network. With no network, try the built-in workbench.example('encoder')."
+        ) from error
+
+
+@dataclass(frozen=True)
+class Model:
+    """A parsed model, and how to find the side files that it names."""
+
+    proto: onnx.ModelProto
+    name: str
+    locate: Callable[[PurePosixPath], Path] | None = None
+
+    def array(self, tensor: onnx.TensorProto) -> np.ndarray:
+        """A tensor's elements, in memory of our own, so that a file which changes later changes no result."""
+        try:
+            if tensor.data_location != onnx.TensorProto.EXTERNAL:
+                return numpy_helper.to_array(tensor)
+            data, dtype = self._external_bytes(tensor), np.dtype(helper.tensor_dtype_to_np_dtype(tensor.data_type))
+            if dtype.kind in "fiub":
+                return data.view(dtype).reshape(tuple(tensor.dims))
+            # Narrow types may be packed several to a byte, which onnx knows how to undo.
+            return numpy_helper.to_array(
+                onnx.TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=data.tobytes())
+            )
+        except (ValueError, TypeError, KeyError) as error:
+            raise ModelError(f"the tensor {tensor.name!r} is damaged: {error}") from error
+
+    def _external_bytes(self, tensor: onnx.TensorProto) -> np.ndarray:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = PurePosixPath(entries.get("location", "").replace("\\", "/"))
+        stored = f"the tensor {tensor.name!r} is stored in {str(location)!r}"
+        if self.locate is None:
+            raise ModelError(f"{stored}; load the model by its path, so that this file can be found")
+        if location.is_absolute() or ".." in location.parts:
+            raise ModelError(f"{stored}, which is outside the model's folder")
+        path = self.locate(location)
+        if not path.is_file():
+            raise ModelError(f"{stored}, which is missing: there is no file {path}")
+        itemsize = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.data_type)).itemsize
+        offset = int(entries.get("offset", 0))
+        length = int(entries.get("length", np.prod(tensor.dims, dtype=object) * itemsize))
+        if min(offset, length) < 0 or offset + length > path.stat().st_size:
+            raise ModelError(
+                f"{stored} at bytes {offset} to {offset + length}, but that file has {path.stat().st_size}"
+            )
+        return np.fromfile(path, np.uint8, length, offset=offset)
+
+
+def _parse(data: bytes, name: str) -> onnx.ModelProto:
+    if not data:
+        raise ModelError(f"{name} is empty")
+    for start, what in _NOT_MODELS.items():
+        if data[:200].removeprefix(b"\xef\xbb\xbf").lstrip().startswith(start):
+            raise ModelError(f"{name} is not an ONNX model but {what}")
+    try:
+        return onnx.ModelProto.FromString(data)
+    except DecodeError as error:
+        raise ModelError(f"{name} is not an ONNX model, or is cut short ({len(data)} bytes)") from error
+
+
+def _read_file(path: Path, locate: Callable[[PurePosixPath], Path]) -> Model:
+    try:
+        return Model(_parse(path.read_bytes(), path.name), path.name, locate)
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _beside(model: Path, location: PurePosixPath) -> Path:
+    path = model.parent / location
+    # A link may not lead out of the folder, unless the model is itself a link to the same place, as in a hub's cache.
+    if not any(path.resolve().is_relative_to(folder) for folder in (model.parent.resolve(), model.resolve().parent)):
+        raise ModelError(f"the external data {str(location)!r} is a link to outside the model's folder")
+    return path
+
+
+def read_model(source: Source) -> Model:
+    if isinstance(source, onnx.ModelProto):
+        return Model(source, source.graph.name or "model")
+    if isinstance(source, bytes | bytearray | memoryview):
+        return Model(_parse(bytes(source), "the model"), "model")
+    if not isinstance(source, str | os.PathLike):
+        raise ModelError(f"expected a path, an hf:// address, bytes or a ModelProto, not {type(source).__name__}")
+    if isinstance(source, str) and source.startswith("hf://"):
+        parts = source.removeprefix("hf://").split("/", 2)
+        if len(parts) < 3 or not all(parts):
+            raise ModelError(f"{source!r} should have the form hf://org/repo/path.onnx")
+        repository, file = "/".join(parts[:2]), PurePosixPath(parts[2])
+        model = _read_file(hub_file(repository, str(file)), lambda side: hub_file(repository, str(file.parent / side)))
+        return Model(model.proto, parts[1], model.locate)
+    path = Path(source).expanduser()
+    return _read_file(path, lambda side: _beside(path, side))

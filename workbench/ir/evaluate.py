@@ -1,0 +1,176 @@
+"""The reference evaluator: a kernel computed with NumPy, one whole stage at a time."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from workbench.errors import InputError, InvalidGraph
+from workbench.ir import integers
+from workbench.ir.integers import Axis, Sizes
+from workbench.ir.kernel import Kernel, Stage, Store
+from workbench.ir.primitives import COMBINERS, compute, identity_of
+from workbench.ir.scalar import TRUE, Buffer, Scalar, walk
+from workbench.ir.types import FLOAT64, concrete, is_float
+
+_ARRAY_CALLS: dict[str, Any] = {"div": np.floor_divide, "mod": np.mod, "min": np.minimum, "max": np.maximum}
+
+
+def out_of_range(position: int, extent: int) -> InputError:
+    return InputError(f"index {position} is out of range for an axis of {extent} elements")
+
+
+def evaluate_kernel(kernel: Kernel, arrays: Sequence[np.ndarray], sizes: Sizes) -> list[np.ndarray]:
+    outer = concrete(tuple(axis.extent for axis in kernel.axes), sizes)
+    memory = dict(zip(kernel.inputs, arrays, strict=True))
+    memory |= {buffer: np.zeros(concrete(buffer.shape, sizes), buffer.dtype) for buffer in kernel.outputs}
+    memory |= {buffer: np.zeros(outer + concrete(buffer.shape, sizes), buffer.dtype) for buffer in kernel.locals}
+    with np.errstate(all="ignore"):
+        for stage in kernel.stages:
+            Grid(kernel, stage, memory, sizes).run()
+    return [memory[buffer] for buffer in kernel.outputs]
+
+
+def _is_product_sum(node: Scalar) -> bool:
+    return node.op == "reduce" and node.data[0] == "add" and node.args[0].op == "mul" and node.dtype.kind in "fiu"
+
+
+def _operands(node: Scalar) -> tuple[Scalar, ...]:
+    """A sum of products goes to `einsum`, so that the products are never held in memory."""
+    return node.args[0].args if _is_product_sum(node) else node.args
+
+
+class Grid:
+    """All points of a stage at once. Every axis has a dimension, of size 1 in values that do not depend on it."""
+
+    def __init__(self, kernel: Kernel, stage: Stage, memory: dict[Buffer, np.ndarray], sizes: Sizes) -> None:
+        self.kernel, self.stage, self.memory, self.sizes = kernel, stage, memory, sizes
+        self.parallel = kernel.axes + stage.axes
+        self.axes = list(dict.fromkeys([*self.parallel, *(a for node in stage.reductions for a in node.data[1])]))
+        self.extents = {axis: integers.evaluate(axis.extent, sizes) for axis in self.axes}
+
+    def shape(self, axes: Any) -> list[int]:
+        return [self.extents[axis] if axis in axes else 1 for axis in self.axes]
+
+    def variable(self, variable: Any) -> Any:
+        if isinstance(variable, Axis):
+            return np.arange(self.extents[variable]).reshape(self.shape([variable]))
+        return np.int64(self.sizes[variable.name])
+
+    def run(self) -> None:
+        if 0 in self.shape(self.parallel):
+            return
+        values = self.values([root for store in self.stage.stores for root in store.roots])
+        for store in self.stage.stores:
+            self.write(store, [values[position] for position in store.index], values[store.value])
+
+    def values(self, roots: list[Scalar]) -> dict[Scalar, np.ndarray]:
+        order = walk(roots)
+        uses = Counter(roots)
+        for node in reversed(order):
+            if uses[node]:
+                uses.update(_operands(node))
+        values: dict[Scalar, np.ndarray] = {}
+        for node in [node for node in order if uses[node]]:
+            result = np.asarray(self.value(node, [values[operand] for operand in _operands(node)]))
+            values[node] = result if result.ndim else result.reshape(self.shape(()))
+            for operand in _operands(node):
+                uses[operand] -= 1
+                if not uses[operand]:
+                    del values[operand]
+        return values
+
+    def value(self, node: Scalar, operands: list[np.ndarray]) -> Any:
+        if node.op == "const":
+            return node.constant
+        if node.op == "index":
+            return integers.fold(node.data, self.variable, _ARRAY_CALLS)
+        if node.op == "load":
+            return self.read(node, operands[0], operands[1:])
+        if node.op == "checked":
+            guard, position = np.broadcast_arrays(*operands)
+            extent = integers.evaluate(node.data, self.sizes)
+            if (outside := guard & ((position < -extent) | (position >= extent))).any():
+                raise out_of_range(position[outside][0], extent)
+            return np.where(position < 0, position + extent, position)
+        if node.op == "reduce":
+            return self.sum_of_products(node, operands) if _is_product_sum(node) else self.reduce(node, operands[0])
+        return compute(node.op, node.dtype, operands)
+
+    def locate(self, buffer: Buffer, index: list[np.ndarray]) -> list[np.ndarray]:
+        return [*map(self.variable, self.kernel.axes), *index] if buffer in self.kernel.locals else index
+
+    def read(self, node: Scalar, guard: np.ndarray, index: list[np.ndarray]) -> np.ndarray:
+        array = self.memory[node.data]
+        if (view := self.rearranged(node, array)) is not None:
+            return view
+        index = self.locate(node.data, index)
+        for position, extent in zip(index, array.shape, strict=True):
+            if (outside := (position < 0) | (position >= extent)).any() and (outside & guard).any():
+                if 0 not in self.extents.values():
+                    raise InvalidGraph(f"the read {node} leaves its buffer, whose shape is {array.shape}")
+        if array.size == 0:
+            return np.zeros(np.broadcast_shapes(guard.shape, *(position.shape for position in index)), array.dtype)
+        picked = array[tuple(np.clip(position, 0, n - 1) for position, n in zip(index, array.shape, strict=True))]
+        return picked if node.guard is TRUE else np.where(guard, picked, np.zeros((), array.dtype))
+
+    def whole_axes(self, buffer: Buffer, index: Sequence[Scalar]) -> list[int] | None:
+        """The grid dimension along each of the array's that is not 1, if the index runs over all of it once."""
+        places = [*(self.kernel.axes if buffer in self.kernel.locals else ()), *(each.integer for each in index)]
+        dimensions = []
+        for place, extent in zip(places, self.memory[buffer].shape, strict=True):
+            if (self.extents[place] if isinstance(place, Axis) else 1 if place == 0 else None) != extent:
+                return None
+            if isinstance(place, Axis) and extent != 1:
+                dimensions.append(self.axes.index(place))
+        return dimensions if len(set(dimensions)) == len(dimensions) else None
+
+    def rearranged(self, node: Scalar, array: np.ndarray) -> np.ndarray | None:
+        dimensions = self.whole_axes(node.data, node.index) if node.guard is TRUE else None
+        return None if dimensions is None else self.spread(array.squeeze(), dimensions)
+
+    def spread(self, array: np.ndarray, dimensions: list[int]) -> np.ndarray:
+        """A view of `array` with its dimensions at those of the grid."""
+        missing = tuple(d for d in range(len(self.axes)) if d not in dimensions)
+        return np.expand_dims(array.transpose(np.argsort(dimensions).astype(int)), missing)
+
+    def reduce(self, node: Scalar, body: np.ndarray) -> np.ndarray:
+        combiner, axes = node.data
+        body = np.broadcast_to(body, np.broadcast_shapes(body.shape, self.shape(axes)))
+        wide = FLOAT64 if is_float(node.dtype) and combiner == "add" else node.dtype
+        over = tuple(map(self.axes.index, axes))
+        start = identity_of(combiner, node.dtype)
+        return COMBINERS[combiner].reduce(body, over, wide, keepdims=True, initial=start).astype(node.dtype)
+
+    def sum_of_products(self, node: Scalar, factors: list[np.ndarray]) -> np.ndarray:
+        over = [self.axes.index(axis) for axis in node.data[1]]
+        shape = np.broadcast_shapes(*(factor.shape for factor in factors))
+        labels = [[d for d, extent in enumerate(factor.shape) if extent != 1] for factor in factors]
+        private = [set(own) - set(other) for own, other in (labels, labels[::-1])]
+        # A dot product gains nothing from BLAS and would lose the wide accumulator. Summing one factor ahead of
+        # the product would lose 0 * inf.
+        if not any(private) or any(d not in labels[0] or d not in labels[1] for d in over):
+            return self.reduce(node, factors[0] * factors[1])
+        kept = [d for d, extent in enumerate(shape) if extent != 1 and d not in over]
+        result = np.einsum(factors[0].squeeze(), labels[0], factors[1].squeeze(), labels[1], kept, optimize=True)
+        return self.spread(np.asarray(result), kept)
+
+    def write(self, store: Store, index: list[np.ndarray], value: np.ndarray) -> None:
+        array, shape = self.memory[store.buffer], self.shape(self.parallel)
+        value = np.broadcast_to(value, shape)
+        dimensions = self.whole_axes(store.buffer, store.index)
+        if store.running and store.combine:
+            value = COMBINERS[store.combine].accumulate(value, self.axes.index(store.running), value.dtype)
+        scatters = store.combine is not None and store.running is None
+        if not scatters and dimensions is not None and value.size == array.size:
+            self.spread(array.squeeze(), dimensions)[...] = value
+            return
+        # Flat and in order, so that the last of several writes to one element wins.
+        places = tuple(
+            np.broadcast_to(each, shape).ravel() for each in [np.int64(0), *self.locate(store.buffer, index)]
+        )
+        if scatters and store.combine:
+            COMBINERS[store.combine].at(array[None], places, value.ravel())
+        else:
+            array[None][places] = value.ravel()

@@ -1,0 +1,96 @@
+"""The scalar operations, each with its meaning as a NumPy function."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from workbench.ir.types import DType, is_float, value_range
+
+
+@dataclass(frozen=True)
+class Primitive:
+    arity: int
+    compute: Callable[..., Any]
+    cycles: float = 0.35  # per vector, on a core with two multiply-add units
+    infix: str = ""
+    compares: bool = False
+
+
+def _divide(left: Any, right: Any) -> Any:
+    """Integers round toward zero, and give 0 for a zero divisor."""
+    if is_float(left.dtype):
+        return left / right
+    return np.floor_divide(left - np.fmod(left, right), right)
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if is_float(base.dtype):
+        return np.power(base, exponent)
+    magnitude = np.power(base, np.abs(exponent))
+    return np.where((exponent < 0) & (np.abs(base) != 1), np.zeros_like(magnitude), magnitude)
+
+
+def _erf(values: Any) -> Any:
+    return np.asarray(np.frompyfunc(math.erf, 1, 1)(np.asarray(values, np.float64)), np.float64)
+
+
+LIBRARY_CALL_CYCLES = 200.0
+
+PRIMITIVES: dict[str, Primitive] = {
+    "add": Primitive(2, np.add, infix="+"),
+    "sub": Primitive(2, np.subtract, infix="-"),
+    "mul": Primitive(2, np.multiply, infix="*"),
+    "fma": Primitive(3, lambda a, b, c: a * b + c, 0.5),  # rounds once or twice, as the target likes
+    "div": Primitive(2, _divide, 3, infix="/"),
+    "floordiv": Primitive(2, np.floor_divide, 60),
+    "mod": Primitive(2, np.mod, 60),  # the sign of the divisor
+    "rem": Primitive(2, np.fmod, 60),  # the sign of the dividend
+    "pow": Primitive(2, _power, LIBRARY_CALL_CYCLES),
+    "min": Primitive(2, np.minimum, 0.8),  # NaN wins, from either side
+    "max": Primitive(2, np.maximum, 0.8),
+    "neg": Primitive(1, np.negative),
+    "abs": Primitive(1, np.abs),
+    "floor": Primitive(1, np.floor),
+    "ceil": Primitive(1, np.ceil),
+    "round": Primitive(1, np.rint),  # ties go to even
+    "sqrt": Primitive(1, np.sqrt, 5),
+    "exp": Primitive(1, np.exp, 6),
+    "erf": Primitive(1, _erf, 9),
+    "tanh": Primitive(1, np.tanh, 9),
+    **{
+        name: Primitive(1, getattr(np, name), LIBRARY_CALL_CYCLES)
+        for name in ("log", "log1p", "expm1", "sin", "cos", "tan", "asin", "acos", "atan")
+        + ("sinh", "cosh", "asinh", "acosh", "atanh")
+    },
+    "lt": Primitive(2, np.less, infix="<", compares=True),
+    "le": Primitive(2, np.less_equal, infix="<=", compares=True),
+    "eq": Primitive(2, np.equal, infix="==", compares=True),
+    "ne": Primitive(2, np.not_equal, infix="!=", compares=True),
+    "and": Primitive(2, np.bitwise_and, infix="&"),
+    "or": Primitive(2, np.bitwise_or, infix="|"),
+    "xor": Primitive(2, np.bitwise_xor, infix="^"),
+    "not": Primitive(1, np.invert),
+    "shl": Primitive(2, np.left_shift, infix="<<"),
+    "shr": Primitive(2, np.right_shift, infix=">>"),
+    "select": Primitive(3, np.where),
+}
+
+COMBINERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
+
+
+def identity_of(combiner: str, dtype: DType) -> Any:
+    """What a reduction over nothing gives."""
+    least, greatest = value_range(dtype)
+    return {"add": 0, "mul": 1, "min": greatest, "max": least}[combiner]
+
+
+def compute(op: str, dtype: DType, operands: list[Any]) -> np.ndarray:
+    """Apply a primitive, `cast` or `bitcast` to arrays. Overflow and invalid operations are results, not warnings."""
+    arrays = [np.asarray(operand) for operand in operands]
+    with np.errstate(all="ignore"):
+        if op == "bitcast":
+            return arrays[0].view(dtype)
+        return np.asarray(arrays[0] if op == "cast" else PRIMITIVES[op].compute(*arrays)).astype(dtype, copy=False)

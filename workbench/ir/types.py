@@ -1,0 +1,124 @@
+"""Element types, tensor types and memory layouts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from workbench.ir.integers import Int, Sizes, ceil_div, evaluate, product
+
+DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[Int, ...]
+
+BOOL: DType = np.dtype(np.bool_)
+INT32: DType = np.dtype(np.int32)
+INT64: DType = np.dtype(np.int64)
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+
+
+def is_float(dtype: DType) -> bool:
+    return "float" in dtype.name
+
+
+def is_integer(dtype: DType) -> bool:
+    return "int" in dtype.name
+
+
+def value_range(dtype: DType) -> tuple[Any, Any]:
+    """The least and the greatest value, infinities included."""
+    if is_integer(dtype):
+        return ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max
+    return (False, True) if dtype == BOOL else (-np.inf, np.inf)
+
+
+def short_name(dtype: DType) -> str:
+    return dtype.name.replace("float", "f").replace("uint", "u").replace("int", "i")
+
+
+def concrete(shape: Shape, sizes: Sizes) -> tuple[int, ...]:
+    return tuple(evaluate(extent, sizes) for extent in shape)
+
+
+@dataclass(frozen=True)
+class TensorType:
+    dtype: DType
+    shape: Shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Int:
+        return product(self.shape)
+
+    @property
+    def nbytes(self) -> Int:
+        return self.size * self.dtype.itemsize
+
+    def __repr__(self) -> str:
+        return f"{short_name(self.dtype)}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a tensor's elements lie in memory. Kernels index logically, so a layout never changes a result.
+
+    `order` lists the dimensions from slowest to fastest; empty means row-major. `block` is `(dimension, width)`:
+    that dimension is cut into blocks, padded to a whole number of them, and the place within a block varies fastest.
+
+    >>> Layout(order=(1, 0), block=(1, 4)).offset((3, 8), (2, 5))
+    21
+    """
+
+    order: tuple[int, ...] = ()
+    block: tuple[int, int] | None = None
+
+    def __post_init__(self) -> None:
+        row_major = tuple(self.order) == tuple(range(len(self.order)))
+        object.__setattr__(self, "order", () if row_major else tuple(self.order))
+
+    def dimensions(self, rank: int) -> tuple[int, ...]:
+        return self.order or tuple(range(rank))
+
+    def stored_shape(self, shape: Shape) -> Shape:
+        blocked, width = self.block or (None, 1)
+        outer = [ceil_div(shape[d], width) if d == blocked else shape[d] for d in self.dimensions(len(shape))]
+        return (*outer, width) if self.block else tuple(outer)
+
+    def offset(self, shape: Shape, index: Sequence[Any]) -> Any:
+        """The position of an element, in whatever arithmetic the index has."""
+        blocked, width = self.block or (None, 1)
+        digits = [index[d] // width if d == blocked else index[d] for d in self.dimensions(len(shape))]
+        if blocked is not None:
+            digits.append(index[blocked] % width)
+        position: Any = 0
+        stride: Int = 1
+        for digit, extent in zip(reversed(digits), reversed(self.stored_shape(shape)), strict=True):
+            position, stride = position + digit * stride, stride * extent
+        return position
+
+    def store(self, array: np.ndarray, destination: np.ndarray) -> None:
+        """Write a logical array into memory of the stored shape, with zeros as padding."""
+        order = self.dimensions(array.ndim)
+        arranged = array.transpose(order)
+        if self.block is None:
+            destination[...] = arranged
+            return
+        place, width = order.index(self.block[0]), self.block[1]
+        along_last = np.moveaxis(arranged, place, -1)
+        for number, block in enumerate(np.moveaxis(destination, place, 0)):
+            part = along_last[..., number * width : (number + 1) * width]
+            block[..., : part.shape[-1]], block[..., part.shape[-1] :] = part, 0
+
+    def __repr__(self) -> str:
+        fields = [f"{name}={value}" for name, value in vars(self).items() if value]
+        return f"Layout({', '.join(fields)})"
+
+
+ROW_MAJOR = Layout()

@@ -1,0 +1,170 @@
+"""The one interface behind suggestions, previews, the history and `optimize`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import ClassVar, Self
+
+from workbench.analysis.machine import Setting
+from workbench.errors import NotApplicable
+from workbench.ir import Graph, GraphBuilder, Node, verify
+
+
+class Keeps(IntEnum):
+    """How much of a result a transformation keeps."""
+
+    EXACT = 0
+    ROUNDING = 1
+    LOWER_PRECISION = 2
+
+
+class Draft(GraphBuilder):
+    """The graph as a transformation sees and edits it, with the typical `sizes` and the `machine`."""
+
+    def __init__(self, graph: Graph, setting: Setting) -> None:
+        super().__init__(graph)
+        self.setting, self.sizes, self.machine = setting, setting.sizes, setting.machine
+
+
+KINDS: dict[str, type[Transform]] = {}  # by name, so that running a cell again replaces its class
+
+
+@dataclass(frozen=True)
+class Transform:
+    """A frozen dataclass whose fields are its parameters.
+
+    A subclass gives `rewrite`; `check`, if it can refuse; and `propose`, to appear among the suggestions.
+    """
+
+    keeps: ClassVar[Keeps] = Keeps.EXACT
+    suggested: ClassVar[bool] = True  # false for a kind whose proposals never change the predicted cost
+
+    def __init_subclass__(cls, *, abstract: bool = False) -> None:
+        if not abstract:
+            KINDS[cls.__name__] = cls
+
+    @classmethod
+    def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
+        """Instances that look worthwhile at this node. Those that `check` refuses are dropped."""
+        return ()
+
+    def check(self, graph: Draft) -> None:
+        """Raise `NotApplicable`, saying why, unless the rewrite is legal."""
+
+    def rewrite(self, graph: Draft) -> None:
+        raise NotImplementedError
+
+    @classmethod
+    def title(cls) -> str:
+        return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", cls.__name__).capitalize()
+
+    def describe(self, graph: Draft) -> str:
+        """One line, in the model's own names."""
+        nodes = self.named_nodes(graph)
+        return (
+            f"{self.title()}: {' into '.join(node.label for node in nodes)} at {nodes[0].name}"
+            if nodes
+            else self.title()
+        )
+
+    def named_nodes(self, graph: Draft) -> list[Node]:
+        return [graph.nodes[value] for value in vars(self).values() if isinstance(value, str) and value in graph.nodes]
+
+    def applies(self, graph: Draft) -> bool:
+        try:
+            self.check(graph)
+        except NotApplicable:
+            return False
+        return True
+
+    @classmethod
+    def matches(cls, graph: Draft) -> Iterator[Self]:
+        """Every worthwhile, legal instance. Each is found in the graph as it then is, so one may be applied meanwhile."""
+        for name in list(graph.nodes):
+            for proposal in cls.propose(graph, graph.nodes[name]) if name in graph.nodes else ():
+                if proposal.applies(graph):
+                    yield proposal
+
+    def apply(self, graph: Graph, setting: Setting) -> Graph:
+        """A new, verified version."""
+        draft = Draft(graph, setting)
+        self.check(draft)
+        self.rewrite(draft)
+        verify(result := draft.finish())
+        if changed := [
+            name for name in graph.outputs if name in result.outputs and result.type(name) != graph.type(name)
+        ]:
+            raise NotApplicable(f"{self} would change the type of the output {changed[0]!r}")
+        return result
+
+
+@dataclass(frozen=True)
+class Everywhere(Transform):
+    """Apply a kind of transformation wherever it is worthwhile, until it no longer is."""
+
+    kind: type[Transform]
+
+    @property
+    def keeps(self) -> Keeps:  # type: ignore[override]
+        return self.kind.keeps
+
+    def describe(self, graph: Draft) -> str:
+        return f"{self.kind.title()} everywhere"
+
+    def check(self, graph: Draft) -> None:
+        if next(self.kind.matches(graph), None) is None:
+            raise NotApplicable(f"{self.kind.__name__} finds nothing to do in this graph")
+
+    def rewrite(self, graph: Draft) -> None:
+        for _ in range(len(graph.nodes) + 2):
+            settled = True
+            for match in self.kind.matches(graph):
+                match.rewrite(graph)
+                settled = False
+            if settled:
+                return
+        raise NotApplicable(f"{self.kind.__name__} never runs out of matches: it proposes what it has already done")
+
+    def __repr__(self) -> str:
+        return f"Everywhere({self.kind.__name__})"
+
+
+@dataclass(frozen=True)
+class Repeated(Transform):
+    """The same step at every repeat of a layer. A later one is skipped if an earlier one has taken its nodes."""
+
+    steps: tuple[Transform, ...]
+
+    @property
+    def keeps(self) -> Keeps:  # type: ignore[override]
+        return max(step.keeps for step in self.steps)
+
+    def describe(self, graph: Draft) -> str:
+        return f"{self.steps[0].describe(graph)}, and {len(self.steps) - 1} more like it"
+
+    def named_nodes(self, graph: Draft) -> list[Node]:
+        return [node for step in self.steps for node in step.named_nodes(graph)]
+
+    def check(self, graph: Draft) -> None:
+        if not self.steps:
+            raise NotApplicable("there are no steps to repeat")
+        self.steps[0].check(graph)
+
+    def rewrite(self, graph: Draft) -> None:
+        for step in self.steps:
+            if step.applies(graph):
+                step.rewrite(graph)
+
+
+@dataclass(frozen=True)
+class AtNode(Transform, abstract=True):
+    """A transformation whose only required parameter is a node, and which is worthwhile wherever it is legal."""
+
+    node: str
+
+    @classmethod
+    def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
+        return [cls(node.name)]

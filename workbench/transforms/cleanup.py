@@ -1,0 +1,104 @@
+"""Work that need not be done at all: constant, repeated or unused."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+from workbench.errors import NotApplicable
+from workbench.ir import Derived, Node
+from workbench.ir.builder import merged_origins
+from workbench.ir.integers import evaluate
+from workbench.ops import Copy
+from workbench.transforms.base import AtNode, Draft, Transform
+from workbench.units import format_bytes
+
+NEGLIGIBLE_BYTES = 1 << 14
+
+
+def _bytes(graph: Draft, values: Iterable[str]) -> int:
+    return sum(evaluate(graph.type(value).nbytes, {}) for value in values)
+
+
+def fold(graph: Draft, node: Node) -> None:
+    operands = tuple(graph.constants[value] for value in node.inputs)
+    graph.remove(node)
+    for position, value in enumerate(node.outputs):
+        graph.add_constant(value, Derived(node.kernel, operands, position), graph.values[value].layout)
+
+
+@dataclass(frozen=True)
+class FoldConstants(AtNode):
+    """Compute a node on constants once, at compile time. Unless `grow`, only if the weights get no larger."""
+
+    grow: bool = False
+
+    def check(self, graph: Draft) -> None:
+        node = graph[self.node]
+        if variable := [value for value in node.inputs if value not in graph.constants]:
+            raise NotApplicable(f"{node.name} reads {variable[0]!r}, which is not a constant")
+        if node.kernel.symbols:
+            raise NotApplicable(f"{node.name} depends on the size {min(map(str, node.kernel.symbols))}")
+        freed = _bytes(graph, {value for value in node.inputs if graph.sole_reader(value)})
+        if not self.grow and (growth := _bytes(graph, node.outputs) - freed) > NEGLIGIBLE_BYTES:
+            raise NotApplicable(f"folding {node.name} would add {format_bytes(growth)} of weights; pass grow=True")
+
+    def rewrite(self, graph: Draft) -> None:
+        fold(graph, graph[self.node])
+
+
+def _equal_values(graph: Draft, first: str, second: str) -> bool:
+    if first == second:
+        return True
+    if first not in graph.constants or second not in graph.constants or graph.type(first) != graph.type(second):
+        return False
+    left, right = graph.constants[first], graph.constants[second]
+    return left is right or (_bytes(graph, [first]) <= 256 and left.array().tobytes() == right.array().tobytes())
+
+
+@dataclass(frozen=True)
+class MergeDuplicates(Transform):
+    """Let one node serve for another that computes the same."""
+
+    duplicate: str
+    original: str
+
+    @classmethod
+    def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
+        variable = [value for value in node.inputs if value not in graph.constants]
+        nearby = graph.readers(variable[0]) if variable else graph.nodes.values()
+        twins = [other for other in nearby if other.kernel is node.kernel or hash(other.kernel) == hash(node.kernel)]
+        return [cls(other.name, node.name) for other in twins if other is not node]
+
+    def check(self, graph: Draft) -> None:
+        duplicate, original = graph[self.duplicate], graph[self.original]
+        if duplicate is original or duplicate.kernel != original.kernel:
+            raise NotApplicable(f"{duplicate.name} and {original.name} are not two nodes that do the same")
+        for mine, theirs in zip(duplicate.inputs, original.inputs, strict=True):
+            if not _equal_values(graph, mine, theirs):
+                raise NotApplicable(f"{duplicate.name} reads {mine!r} where {original.name} reads {theirs!r}")
+        for mine, theirs in zip(duplicate.outputs, original.outputs, strict=True):
+            if graph.values[mine].layout != graph.values[theirs].layout:
+                raise NotApplicable(f"{mine!r} and {theirs!r} have different layouts")
+            if mine in graph.outputs and duplicate.kernel.is_view:
+                raise NotApplicable(f"{mine!r} is an output, so it needs a copy of its own anyway")
+
+    def rewrite(self, graph: Draft) -> None:
+        duplicate, original = graph[self.duplicate], graph[self.original]
+        graph.remove(duplicate)
+        graph.update(original, origins=merged_origins([original, duplicate]))
+        for mine, theirs in zip(duplicate.outputs, original.outputs, strict=True):
+            graph.redirect(mine, theirs)
+            if mine in graph.outputs:
+                graph.add(Copy(), [theirs], [mine], name=duplicate.name, origins=duplicate.origins)
+
+
+@dataclass(frozen=True)
+class RemoveDeadCode(AtNode):
+    """Remove a node that no output needs, and all that only it needed."""
+
+    def check(self, graph: Draft) -> None:
+        if used := [value for value in graph[self.node].outputs if graph.is_used(value)]:
+            raise NotApplicable(f"{used[0]!r} is still needed")
+
+    def rewrite(self, graph: Draft) -> None:
+        graph.prune(graph[self.node].outputs)

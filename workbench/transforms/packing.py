@@ -1,0 +1,104 @@
+"""Laying out a product's wide operand in the order in which the micro-kernel reads it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+from workbench.analysis.machine import lanes_for
+from workbench.analysis.products import Product, products
+from workbench.errors import NotApplicable
+from workbench.ir import Layout, Node, Scalar
+from workbench.ir.integers import evaluate, product
+from workbench.ops import Copy
+from workbench.transforms.base import Draft, Keeps, Transform
+
+_ROWS_THAT_REPAY_A_COPY = 32
+
+
+def operand_value(node: Node, factor: Scalar) -> str | None:
+    """The value that a factor reads, if it is a plain read of an input."""
+    inputs = node.kernel.inputs
+    return node.inputs[inputs.index(factor.data)] if factor.op == "load" and factor.data in inputs else None
+
+
+def column_side(graph: Draft, node: Node, found: Product) -> int:
+    """Which factor the vectors run along: a packed one, else a weight, else the second."""
+
+    def preference(side: int) -> tuple[bool, ...]:
+        value = operand_value(node, found.factors[side])
+        packed = value is not None and graph.values[value].layout.block is not None
+        return packed, bool(found.free_axes[side]), value in graph.constants or value in graph.defaults, side == 1
+
+    return max((0, 1), key=preference)
+
+
+def read_instead(graph: Draft, value: str, layout: Layout, readers: list[Node]) -> None:
+    """Give these readers a twin of `value` in another layout: a second constant, or the result of a copy."""
+    twin = graph.fresh_value(f"{value}/{'packed' if layout.block else 'reordered'}")
+    if value in graph.constants:
+        graph.add_constant(twin, graph.constants[value], layout)
+    else:
+        label = "pack" if layout.block else "reorder"
+        graph.add(Copy(), [value], [twin], name=f"{readers[0].name}/{label}", label=label, origins=readers[0].origins)
+        graph.set_layout(twin, layout)
+    graph.redirect(value, twin, readers)
+
+
+@dataclass(frozen=True)
+class PackWeights(Transform):
+    """Cut the weights of a product or convolution into panels, `width` columns each, that are read front to back.
+
+    Constants are packed once, at compile time. Any other operand is packed by a copy on each run.
+    """
+
+    node: str
+    width: int = 64
+
+    keeps = Keeps.ROUNDING
+
+    @classmethod
+    def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
+        if not products(node.kernel) or not cls(node.name).applies(graph):
+            return []
+        found, side, value, layout = cls(node.name).parts(graph)
+        lanes = lanes_for(node.kernel, graph.machine.vector_bytes)
+        columns = evaluate(graph.type(value).shape[(layout.block or (0,))[0]], graph.sizes)
+        rows = evaluate(product(axis.extent for axis in found.own_axes(1 - side)), graph.sizes)
+        if 2 * columns < lanes or (value not in graph.constants and rows < _ROWS_THAT_REPAY_A_COPY):
+            return []
+        return [cls(node.name, lanes * min(graph.machine.block_vectors, -(-columns // lanes)))]
+
+    def parts(self, graph: Draft) -> tuple[Product, int, str, Layout]:
+        node = graph[self.node]
+        if len(products(node.kernel)) != 1 or len(node.kernel.stages) > 1:
+            raise NotApplicable(f"{node.name} is not one product or convolution")
+        (found,) = products(node.kernel)
+        side = column_side(graph, node, found)
+        load, value = found.factors[side], operand_value(node, found.factors[side])
+        if value is None:
+            raise NotApplicable(f"{node.name} computes its second factor, so there is no operand to pack")
+        if graph.values[value].layout.block:
+            raise NotApplicable(f"{value!r} is packed already")
+        summed = {
+            d: max(map(found.summed.index, axes))
+            for d, p in enumerate(load.index)
+            if (axes := p.axes & {*found.summed})
+        }
+        free = [d for d in range(load.data.rank) if d not in summed]
+        columns = [d for d in free if load.index[d].axes & (found.own_axes(side) or found.free_axes[side])]
+        if not columns or any(position.integer is None for position in load.index):
+            raise NotApplicable(f"{value!r} has no dimension that runs along the columns of {node.name}")
+        order = (*(d for d in free if d != columns[-1]), columns[-1], *sorted(summed, key=summed.__getitem__))
+        return found, side, value, Layout(order, (columns[-1], self.width))
+
+    def check(self, graph: Draft) -> None:
+        if not isinstance(self.width, int) or not 1 <= self.width <= 4096:
+            raise NotApplicable(f"a panel's width must be a whole number from 1 to 4096, not {self.width!r}")
+        self.parts(graph)
+
+    def rewrite(self, graph: Draft) -> None:
+        _, _, value, layout = self.parts(graph)
+        if value in graph.constants and graph.sole_reader(value):
+            graph.set_layout(value, layout)
+        else:
+            read_instead(graph, value, layout, [graph[self.node]])

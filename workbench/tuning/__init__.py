@@ -1,0 +1,1 @@
+"""Whatever compiles and measures in order to decide."""

@@ -1,0 +1,80 @@
+"""Measuring this machine, once: the result is kept in the cache."""
+
+import ctypes
+import json
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+
+from workbench.analysis.machine import Machine
+from workbench.backends import cache as disk
+from workbench.backends.cpu.runtime import address_of, allocate
+from workbench.backends.cpu.toolchain import Toolchain, available_cores, toolchain
+
+_STEPS = 3_000_000
+_MEMORY_BYTES = 96 << 20  # read in all; well past the last cache on most machines
+_ROUNDS = 5
+
+
+def host_machine() -> Machine:
+    return _host_machine(toolchain(), available_cores())
+
+
+@cache
+def _host_machine(tools: Toolchain, cores: int) -> Machine:
+    source = f"#define VECTOR_BYTES {tools.vector_bytes}\n" + Path(__file__).with_suffix(".c").read_text()
+    key = tools.key(f"machine {cores} {_cache_sizes()} {source}")
+    if (path := disk.find(key)) is None:
+        path = disk.publish([key], json.dumps(asdict(_measure(tools, source, cores))).encode(), ".json")
+    return Machine(**json.loads(path.read_text()))
+
+
+def _cache_sizes() -> dict[str, int]:
+    """What Linux says of the second and the last cache level. The model's defaults stand for what it leaves out."""
+    folders = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    sizes = {
+        int((size.parent / "level").read_text()): int(size.read_text().strip().rstrip("K")) << 10 for size in folders
+    }
+    return {"core_cache_bytes": sizes[2], "shared_cache_bytes": sizes[max(sizes)]} if 2 in sizes else {}
+
+
+def _measure(tools: Toolchain, source: str, cores: int) -> Machine:
+    library = tools.library(source)
+    library.multiply_add.argtypes = [ctypes.c_long, ctypes.c_float]
+    library.read_memory.argtypes = [ctypes.c_void_p, ctypes.c_long, ctypes.c_long]
+    caches = _cache_sizes()
+    memory = allocate(_MEMORY_BYTES)
+    memory.fill(0)
+    share = _MEMORY_BYTES // cores // 4096 * 4096
+    cached = min(share, 2 * caches.get("core_cache_bytes", Machine.core_cache_bytes))
+
+    with ThreadPoolExecutor(cores) as pool:
+
+        def best_rate(amount: int, work: Callable[[int], object]) -> float:
+            seconds = []
+            for _ in range(_ROUNDS):
+                start = time.perf_counter()
+                list(pool.map(work, range(cores)))
+                seconds.append(time.perf_counter() - start)
+            return cores * amount / min(seconds)
+
+        def reading(size: int, passes: int) -> float:
+            return best_rate(
+                size * passes, lambda core: library.read_memory(address_of(memory) + core * share, size, passes)
+            )
+
+        return Machine(
+            "this machine",
+            cores,
+            tools.vector_bytes,
+            tools.vector_registers,
+            flops_per_second=best_rate(
+                _STEPS * 12 * tools.vector_bytes // 2, lambda _: library.multiply_add(_STEPS, 0.5)
+            ),
+            memory_bytes_per_second=reading(share, 4),
+            cache_bytes_per_second=reading(cached, (256 << 20) // cached),
+            **caches,
+        )

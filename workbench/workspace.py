@@ -1,0 +1,185 @@
+"""The workspace: a graph, its history, and everything that can be done with them."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from workbench.analysis.cost import Cost
+from workbench.analysis.diff import Diff
+from workbench.analysis.machine import Machine, Setting, stock_machine
+from workbench.backends.cpu import CpuProgram
+from workbench.backends.profile import Profile, profile
+from workbench.backends.program import Feed, Program, made_up_inputs
+from workbench.backends.reference import ReferenceProgram
+from workbench.errors import InputError, WorkbenchError
+from workbench.history import History, Version
+from workbench.ir import Graph, Sizes, verify
+from workbench.ir.graph import close_match
+from workbench.transforms import Draft, Transform
+from workbench.transforms.recipe import RECIPES
+from workbench.transforms.suggestions import Suggestion, Suggestions, suggest
+from workbench.tuning.calibration import host_machine
+from workbench.analysis.sizes import typical_sizes
+from workbench.units import counted
+
+_REMEMBERED = 32
+
+TARGETS: dict[str, Callable[..., Program]] = {
+    "cpu": CpuProgram,
+    "reference": lambda graph, setting, threads: ReferenceProgram(graph),
+}
+
+
+def _for_target(table: Mapping[str, Any], target: str) -> Any:
+    if target not in table:
+        raise InputError(f"there is no target {target!r} (there are {', '.join(table)}){close_match(target, table)}")
+    return table[target]
+
+
+class Workspace:
+    """A graph under transformation. `sizes` are typical values for estimates and schedules; the graph stays symbolic.
+
+    >>> import workbench as wb
+    >>> ws = wb.example("encoder", machine="avx512-2core")
+    >>> diff = ws.apply(ws.suggest()[0])
+    >>> diff.after.seconds < diff.before.seconds
+    True
+    >>> ws.undo().after.bytes == diff.before.bytes
+    True
+    """
+
+    def __init__(
+        self, graph: Graph, name: str = "graph", *, sizes: Sizes | None = None, machine: str | Machine | None = None
+    ) -> None:
+        verify(graph)
+        self.name = name
+        self.history = History(graph)
+        self._sizes = typical_sizes(graph, sizes or {})
+        self._machine = stock_machine(machine) if isinstance(machine, str) else machine
+        self._observers: list[Callable[[], None]] = []
+        self._cost = lru_cache(_REMEMBERED)(Cost)
+        self._suggest = lru_cache(_REMEMBERED)(suggest)
+        self._compiled: tuple[object, Program] | None = None
+
+    @property
+    def graph(self) -> Graph:
+        """The current version."""
+        return self.history.current.graph
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The typical value of each symbolic size. Assign a mapping to change some of them."""
+        return dict(self._sizes)
+
+    @sizes.setter
+    def sizes(self, sizes: Sizes) -> None:
+        self._sizes = typical_sizes(self.history[0].graph, {**self._sizes, **sizes})
+        self._notify()
+
+    @cached_property
+    def machine(self) -> Machine:
+        """The stock machine that was asked for, or else this one, measured on first use."""
+        return self._machine or host_machine()
+
+    @property
+    def setting(self) -> Setting:
+        return Setting.of(self._sizes, self.machine)
+
+    def observe(self, callback: Callable[[], None]) -> None:
+        """Call `callback` after each change of version or sizes."""
+        self._observers.append(callback)
+
+    def _notify(self) -> None:
+        for callback in self._observers:
+            callback()
+
+    def cost(self, version: int | Version | None = None) -> Cost:
+        """Bytes, flops, peak memory and predicted time of the current version, or of another."""
+        return self._cost(self.graph if version is None else self.history[version].graph, self.setting)
+
+    def diff(self, before: int | Version | None = None, after: int | Version | None = None) -> Diff:
+        """Between two versions; by default, what the last step did."""
+        new = self.history.current if after is None else self.history[after]
+        old = (new.parent or new) if before is None else self.history[before]
+        title = new.title if old is new.parent else f"Version {old.number} to {new.number}"
+        return Diff(self.cost(old), self.cost(new), title)
+
+    def suggest(self, most: int | None = 10) -> Suggestions:
+        """The steps that are predicted to save the most time, best first."""
+        return Suggestions(self._suggest(self.graph, self.setting)[:most])
+
+    def _step(self, step: Transform | Suggestion) -> tuple[Graph, Transform, str]:
+        transform = step.transform if isinstance(step, Suggestion) else step
+        if not isinstance(transform, Transform):
+            hint = f"; Everywhere({step.__name__}) applies it wherever it helps" if isinstance(step, type) else ""
+            raise InputError(f"expected a transformation or a suggestion, not {step!r}{hint}")
+        graph = transform.apply(self.graph, self.setting)
+        return graph, transform, transform.describe(Draft(self.graph, self.setting))
+
+    def preview(self, step: Transform | Suggestion) -> Diff:
+        """What a step would do. Nothing changes."""
+        graph, _, title = self._step(step)
+        return Diff(self.cost(), self._cost(graph, self.setting), title)
+
+    def apply(self, step: Transform | Suggestion) -> Diff:
+        """Make a new version. If the step refuses or fails, nothing changes."""
+        self.history.add(*self._step(step))
+        self._notify()
+        return self.diff()
+
+    def optimize(self, target: str = "cpu") -> Diff:
+        """Apply the automatic recipe, as ordinary steps in the history."""
+        start = self.history.current
+        for transform in _for_target(RECIPES, target):
+            if transform.applies(Draft(self.graph, self.setting)):
+                self.history.add(*self._step(transform))
+        self._notify()
+        return Diff(self.cost(start), self.cost(), f"Optimize for {target}")
+
+    def checkout(self, version: int | Version) -> Diff:
+        """Make another version the current one."""
+        start = self.history.current
+        self.history.move_to(self.history[version])
+        self._notify()
+        return self.diff(start)
+
+    def undo(self) -> Diff:
+        if (parent := self.history.current.parent) is None:
+            raise WorkbenchError("there is nothing to undo: this is the first version")
+        return self.checkout(parent)
+
+    def redo(self) -> Diff:
+        if (child := self.history.redoable) is None:
+            raise WorkbenchError("there is nothing to redo: no version was made from this one")
+        return self.checkout(child)
+
+    def compile(self, target: str = "cpu", *, threads: int | None = None) -> Program:
+        """Exactly the current version, for all values of the symbolic sizes. By default it uses every core."""
+        key = (self.graph, target, threads, self.setting)
+        if self._compiled is None or self._compiled[0] != key:
+            self._compiled = key, _for_target(TARGETS, target)(self.graph, self.setting, threads)
+        return self._compiled[1]
+
+    def example_inputs(self) -> dict[str, np.ndarray]:
+        """Valid inputs of the typical sizes, good for timing."""
+        return made_up_inputs(self.graph, self._sizes)
+
+    def profile(
+        self, feed: Feed | None = None, target: str = "cpu", *, threads: int | None = None, runs: int | None = None
+    ) -> Profile:
+        """Measure each kernel of the current version, on `feed` or on made-up inputs."""
+        program = self.compile(target, threads=threads)
+        setting = Setting.of(self._sizes, self.machine.on_cores(threads) if threads else self.machine)
+        return profile(program, self.example_inputs() if feed is None else feed, setting, runs)
+
+    def __repr__(self) -> str:
+        sizes = "".join(f", {name} = {value}" for name, value in self._sizes.items())
+        nodes = counted(len(self.graph.nodes), "node")
+        return f"<Workspace {self.name}: version {self.history.current.number}, {nodes}{sizes}>"
+
+    def _ipython_display_(self) -> None:
+        from workbench.widgets.display import show_workspace
+
+        show_workspace(self)
