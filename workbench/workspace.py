@@ -1,5 +1,6 @@
 """The workspace: a graph, its history, and everything that can be done with them."""
 
+import os
 from collections.abc import Callable, Mapping
 from functools import cached_property, lru_cache
 from typing import Any
@@ -9,10 +10,10 @@ import numpy as np
 from workbench.analysis.cost import Cost
 from workbench.analysis.diff import Diff
 from workbench.analysis.machine import Machine, Setting, stock_machine
-from workbench.backends.cpu import CpuProgram
+from workbench.analysis.sizes import typical_sizes
 from workbench.backends.profile import Profile, profile
 from workbench.backends.program import Feed, Program, made_up_inputs
-from workbench.backends.reference import ReferenceProgram
+from workbench.backends.targets import TARGETS
 from workbench.errors import InputError, WorkbenchError
 from workbench.history import History, Version
 from workbench.ir import Graph, Sizes, verify
@@ -21,15 +22,9 @@ from workbench.transforms import Draft, Transform
 from workbench.transforms.recipe import RECIPES
 from workbench.transforms.suggestions import Suggestion, Suggestions, suggest
 from workbench.tuning.calibration import host_machine
-from workbench.analysis.sizes import typical_sizes
 from workbench.units import counted
 
 _REMEMBERED = 32
-
-TARGETS: dict[str, Callable[..., Program]] = {
-    "cpu": CpuProgram,
-    "reference": lambda graph, setting, threads: ReferenceProgram(graph),
-}
 
 
 def _for_target(table: Mapping[str, Any], target: str) -> Any:
@@ -58,6 +53,7 @@ class Workspace:
         self.history = History(graph)
         self._sizes = typical_sizes(graph, sizes or {})
         self._machine = stock_machine(machine) if isinstance(machine, str) else machine
+        self.profiles: dict[tuple[int, str], Profile] = {}  # the latest for each version number and target
         self._observers: list[Callable[[], None]] = []
         self._cost = lru_cache(_REMEMBERED)(Cost)
         self._suggest = lru_cache(_REMEMBERED)(suggest)
@@ -88,7 +84,7 @@ class Workspace:
         return Setting.of(self._sizes, self.machine)
 
     def observe(self, callback: Callable[[], None]) -> None:
-        """Call `callback` after each change of version or sizes."""
+        """Call `callback` after each change of version or sizes, and each new profile."""
         self._observers.append(callback)
 
     def _notify(self) -> None:
@@ -172,7 +168,16 @@ class Workspace:
         """Measure each kernel of the current version, on `feed` or on made-up inputs."""
         program = self.compile(target, threads=threads)
         setting = Setting.of(self._sizes, self.machine.on_cores(threads) if threads else self.machine)
-        return profile(program, self.example_inputs() if feed is None else feed, setting, runs)
+        measured = profile(program, self.example_inputs() if feed is None else feed, setting, runs)
+        self.profiles[self.history.current.number, target] = measured
+        self._notify()
+        return measured
+
+    def report(self, path: str | os.PathLike[str]) -> None:
+        """Write the views as one self-contained HTML file."""
+        from workbench.widgets.display import write_report
+
+        write_report(self, path)
 
     def __repr__(self) -> str:
         sizes = "".join(f", {name} = {value}" for name, value in self._sizes.items())

@@ -83,8 +83,8 @@ class Stage:
         pending = [(root, tuple[Axis, ...]()) for each in self.stores for root in each.roots]
         while pending:
             node, around = pending.pop()
-            if node.axes.isdisjoint(around):
-                around = ()
+            while around and around[-1] not in node.axes:
+                around = around[:-1]
             if (node, around) not in found:
                 found[node, around] = None
                 pending += [(arg, around + node.data[1] if node.op == "reduce" else around) for arg in node.args]
@@ -204,6 +204,11 @@ class Kernel(Operator):
         extents = [extent for buffer in self.inputs + self.outputs + self.locals for extent in buffer.shape]
         in_body = [node.data for node in self.body if node.op in ("index", "checked")]
         return frozenset().union(*map(symbols_of, [*extents, *self.all_axes, *in_body]))
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether this only gives the operands' types, for an operator that the driver runs between segments."""
+        return not self.stages
 
     @cached_property
     def is_map(self) -> bool:

@@ -3,8 +3,8 @@
 from workbench.ops.attention import Attention
 from workbench.ops.creation import Fill, Iota, SizeTable
 from workbench.ops.einsum import Einsum
-from workbench.ops.gather import Gather, GatherElements, GatherND
 from workbench.ops.elementwise import BatchNorm, Elementwise, Gelu, Pointwise
+from workbench.ops.gather import Gather, GatherElements, GatherND
 from workbench.ops.reductions import Norm, Reduce, Scan, Softmax
 from workbench.ops.tensor import Tensor, concat, pointwise, primitive, where
 from workbench.ops.views import Concat, Copy, Expand, Pad, Reshape, Slice, Transpose

@@ -83,7 +83,7 @@ def _read_once(graph: Draft, producer: Node, consumer: Node) -> bool:
         for buffer, value in zip(consumer.kernel.inputs, consumer.inputs, strict=True)
         if buffer in buffers
     }
-    large = {name: 1 << 12 for name in graph.sizes}
+    large = dict.fromkeys(graph.sizes, 1 << 12)
     elements = sum(evaluate(buffer.type.size, large) for buffer in distinct.values())
     return read_count(consumer.kernel, buffers, large) <= elements * len(buffers) // len(distinct)
 

@@ -43,7 +43,7 @@ def _likeness(draft: Draft, match: Transform) -> Hashable:
         v for v in vars(match).values() if not (isinstance(v, str) and (v in draft.nodes or v in draft.values))
     )
     nodes = match.named_nodes(draft)
-    around = (tuple((n.kernel for n in draft.readers(node.outputs[0]))) for node in nodes if node.kernel.is_view)
+    around = (tuple(n.kernel for n in draft.readers(node.outputs[0])) for node in nodes if node.kernel.is_view)
     return type(match), *map(repr, parameters), *((node.kernel, draft.layouts(node)) for node in nodes), *around
 
 

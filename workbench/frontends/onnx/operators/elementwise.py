@@ -17,7 +17,9 @@ _PRIMITIVES = {
     **{name: name.lower() for name in ("Exp", "Log", "Erf", "Sin", "Cos", "Tan", "Asin", "Acos", "Atan")},
     **{name: name.lower() for name in ("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh", "And", "Or", "Xor", "Not")},
     **{f"Bitwise{name}": name.lower() for name in ("And", "Or", "Xor", "Not")},
-    **{"Less": "lt", "LessOrEqual": "le", "Equal": "eq"},
+    "Less": "lt",
+    "LessOrEqual": "le",
+    "Equal": "eq",
 }
 for _name, _op in _PRIMITIVES.items():
     lowers(_name)(partial(primitive, _op))

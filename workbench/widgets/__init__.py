@@ -1,0 +1,1 @@
+"""The notebook views. Nothing here is imported until something is displayed."""
