@@ -155,7 +155,8 @@ class Cost:
 
     def __repr__(self) -> str:
         return (
-            f"{counted(len(self.nodes), 'kernel')}: {'' if self.exact else 'at most '}{format_bytes(self.bytes)} moved, "
+            f"{counted(len(self.nodes), 'kernel')}: "
+            f"{'' if self.exact else 'at most '}{format_bytes(self.bytes)} moved, "
             f"{format_flops(self.flops)}, peak memory {format_bytes(self.peak_bytes)}, "
             f"predicted {format_seconds(self.seconds)}"
         )

@@ -78,8 +78,9 @@ class Diff:
 
     def __repr__(self) -> str:
         before, after = self.before, self.after
+        counts = f"{len(self.removed)} removed, {len(self.added)} added, {len(self.changed)} changed"
         return (
-            f"{self.title or 'Diff'}: {len(self.removed)} removed, {len(self.added)} added, {len(self.changed)} changed\n"
+            f"{self.title or 'Diff'}: {counts}\n"
             f"  kernels    {len(before.nodes)} -> {len(after.nodes)}\n"
             f"  bytes      {format_bytes(before.bytes)} -> {format_bytes(after.bytes)}\n"
             f"  predicted  {format_seconds(before.seconds)} -> {format_seconds(after.seconds)}"

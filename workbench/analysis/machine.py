@@ -1,6 +1,6 @@
 """The machine model: what estimates and schedules assume about a CPU."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from workbench.errors import InputError
 from workbench.ir import Kernel, Sizes
@@ -36,7 +36,7 @@ class Machine:
     def on_cores(self, cores: int) -> "Machine":
         share = cores / self.cores
         rates = {name: value * min(share, 1) for name, value in vars(self).items() if name.endswith("per_second")}
-        return Machine(**vars(self) | rates | {"cores": cores})
+        return replace(self, cores=cores, **rates)
 
 
 def lanes_for(kernel: Kernel, vector_bytes: int) -> int:

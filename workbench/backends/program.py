@@ -26,7 +26,7 @@ def as_array(name: str, given: Any, dtype: DType) -> np.ndarray:
         if array.dtype.kind in "OUSMmc" and array.dtype != dtype:
             raise TypeError(f"its elements are {array.dtype}")
         with np.errstate(all="ignore"):
-            converted = np.require(array, dtype, "CAE")
+            converted = np.require(array, dtype, ["C", "A", "E"])
     except (TypeError, ValueError) as error:
         raise InputError(f"the input {name!r} is not an array of {dtype} values: {error}") from error
     if not is_float(dtype) and array.dtype != dtype and (changed := converted != array).any():
@@ -118,5 +118,5 @@ class Program:
             raise InputError(f"these inputs need more memory than there is: {error}") from error
 
     def __repr__(self) -> str:
-        graph = self.graph
-        return f"<{self.target} program: {len(graph.nodes)} kernels, ({', '.join(graph.inputs)}) -> ({', '.join(graph.outputs)})>"
+        signature = f"({', '.join(self.graph.inputs)}) -> ({', '.join(self.graph.outputs)})"
+        return f"<{self.target} program: {len(self.graph.nodes)} kernels, {signature}>"

@@ -161,7 +161,7 @@ class Grid:
         value = np.broadcast_to(value, shape)
         dimensions = self.whole_axes(store.buffer, store.index)
         if store.running and store.combine:
-            value = COMBINERS[store.combine].accumulate(value, self.axes.index(store.running), value.dtype)
+            value = np.asarray(COMBINERS[store.combine].accumulate(value, self.axes.index(store.running), value.dtype))
         scatters = store.combine is not None and store.running is None
         if not scatters and dimensions is not None and value.size == array.size:
             self.spread(array.squeeze(), dimensions)[...] = value

@@ -78,7 +78,7 @@ class Stage:
 
     @cached_property
     def scopes(self) -> list[tuple[Scalar, tuple[Axis, ...]]]:
-        """Each node, with the reduction axes that it is computed under. What they leave unchanged is computed before."""
+        """Each node, with the reduction axes around it. What they do not change is computed before."""
         found: dict[tuple[Scalar, tuple[Axis, ...]], None] = {}
         pending = [(root, tuple[Axis, ...]()) for each in self.stores for root in each.roots]
         while pending:

@@ -62,8 +62,22 @@ PRIMITIVES: dict[str, Primitive] = {
     "tanh": Primitive(1, np.tanh, 9),
     **{
         name: Primitive(1, getattr(np, name), LIBRARY_CALL_CYCLES)
-        for name in ("log", "log1p", "expm1", "sin", "cos", "tan", "asin", "acos", "atan")
-        + ("sinh", "cosh", "asinh", "acosh", "atanh")
+        for name in (
+            "log",
+            "log1p",
+            "expm1",
+            "sin",
+            "cos",
+            "tan",
+            "asin",
+            "acos",
+            "atan",
+            "sinh",
+            "cosh",
+            "asinh",
+            "acosh",
+            "atanh",
+        )
     },
     "lt": Primitive(2, np.less, infix="<", compares=True),
     "le": Primitive(2, np.less_equal, infix="<=", compares=True),

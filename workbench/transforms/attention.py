@@ -135,7 +135,7 @@ class RecognizeAttention(AtNode):
     def rewrite(self, graph: Draft) -> None:
         first, before, after = self.parts(graph)
         last, scores, mixing = after.reader, _matrix_product(first), _matrix_product(after.reader)
-        batch, (i, j), (d,) = scores.result[:-2], scores.result[-2:], scores.summed
+        batch, i, j, (d,) = scores.result[:-2], scores.result[-2], scores.result[-1], scores.summed
         nodes, operands, scale = [first, *before.nodes, before.reader, *after.nodes, last], [], 1.0
         graph.origins, graph.stem = first.origins, f"{first.name}/arranged"
         for side, wanted in zip(_sides(first, i), (batch + i + d, batch + d + j), strict=True):

@@ -82,7 +82,7 @@ class Transform:
 
     @classmethod
     def matches(cls, graph: Draft) -> Iterator[Self]:
-        """Every worthwhile, legal instance. Each is found in the graph as it then is, so one may be applied meanwhile."""
+        """Every worthwhile, legal instance. Each is found in the graph as it then is, so it may be edited between."""
         for name in list(graph.nodes):
             for proposal in cls.propose(graph, graph.nodes[name]) if name in graph.nodes else ():
                 if proposal.applies(graph):

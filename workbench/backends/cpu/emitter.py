@@ -19,6 +19,7 @@ from workbench.ir.scalar import as_scalar
 from workbench.ops.views import unflatten
 
 NAME = "KERNEL_NAME"
+_ENTRY_PARAMETERS = "void *const *buffers, const i64 *sizes, char *scratch, i64 first_task, i64 last_task, i64 *fault"
 
 
 @dataclass(frozen=True)
@@ -100,9 +101,7 @@ class Emitter:
         arguments = [f"buffers[{place}]" for place in range(len(kernel.inputs + kernel.outputs))]
         arguments += [f"(void *)(scratch + {out.integer(offset)})" for offset in offsets]
         arguments += [out.names[symbol] for symbol in symbols]
-        with code.block(
-            f"int {NAME}(void *const *buffers, const i64 *sizes, char *scratch, i64 first_task, i64 last_task, i64 *fault)"
-        ):
+        with code.block(f"int {NAME}({_ENTRY_PARAMETERS})"):
             code.line(f"return {NAME}_tasks({', '.join(arguments)}, first_task, last_task, fault);")
         work = count_flops(kernel) + total(buffer.type.size for buffer in kernel.outputs)
         return KernelCode(

@@ -18,7 +18,7 @@ _BYTE: DType = np.dtype(np.uint8)
 
 
 class VectorPrinter(ScalarPrinter):
-    """A node is a vector if it depends on `lane`. `active` counts the lanes in use, where that may be fewer than all."""
+    """A node is a vector if it depends on `lane`. `active` counts the lanes in use, if that may be fewer than all."""
 
     def __init__(self, code: Code, helpers: dict[str, None], lanes: int) -> None:
         super().__init__(code, helpers)

@@ -1,4 +1,4 @@
-"""The reference target: every node through the NumPy evaluator. Slow, simple, and independent of layouts and schedules."""
+"""The reference target: every node through the NumPy evaluator. It is slow, and ignores layouts and schedules."""
 
 import time
 
