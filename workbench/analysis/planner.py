@@ -26,6 +26,8 @@ def schedule_for(kernel: Kernel, layouts: tuple[Layout, ...], setting: Setting) 
 
 @lru_cache(maxsize=1 << 12)
 def plan(kernel: Kernel, layouts: tuple[Layout, ...], setting: Setting) -> Schedule:
+    if kernel.is_opaque:
+        return Schedule((), (), threaded=False)
     planner = Planner(kernel, layouts, setting)
     return min(planner.candidates(), key=lambda schedule: schedule_cycles(kernel, layouts, schedule, setting))
 

@@ -10,6 +10,7 @@ from workbench.transforms.fusion import AbsorbView, FuseElementwise, FuseEpilogu
 from workbench.transforms.layout import ChangeLayout, PropagateLayouts
 from workbench.transforms.packing import PackWeights
 from workbench.transforms.recognize import RecognizeGelu, RecognizeNorm
+from workbench.transforms.repeats import EveryRepeat
 from workbench.transforms.scheduling import SetSchedule
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "AtNode",
     "ChangeLayout",
     "Draft",
+    "EveryRepeat",
     "Everywhere",
     "Expand",
     "FoldBatchNorm",

@@ -10,7 +10,8 @@ from typing import ClassVar, Self
 
 from workbench.analysis.machine import Setting
 from workbench.errors import NotApplicable
-from workbench.ir import Graph, GraphBuilder, Node, verify
+from workbench.ir import Graph, Node, TensorType, verify
+from workbench.transforms.draft import Draft
 
 
 class Keeps(IntEnum):
@@ -19,14 +20,6 @@ class Keeps(IntEnum):
     EXACT = 0
     ROUNDING = 1
     LOWER_PRECISION = 2
-
-
-class Draft(GraphBuilder):
-    """The graph as a transformation sees and edits it, with the typical `sizes` and the `machine`."""
-
-    def __init__(self, graph: Graph, setting: Setting) -> None:
-        super().__init__(graph)
-        self.setting, self.sizes, self.machine = setting, setting.sizes, setting.machine
 
 
 KINDS: dict[str, type[Transform]] = {}  # by name, so that running a cell again replaces its class
@@ -41,6 +34,7 @@ class Transform:
 
     keeps: ClassVar[Keeps] = Keeps.EXACT
     suggested: ClassVar[bool] = True  # false for a kind whose proposals never change the predicted cost
+    plain_text: ClassVar[tuple[str, ...]] = ()  # the fields whose text is not the name of a node or a value
 
     def __init_subclass__(cls, *, abstract: bool = False) -> None:
         if not abstract:
@@ -50,6 +44,16 @@ class Transform:
     def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
         """Instances that look worthwhile at this node. Those that `check` refuses are dropped."""
         return ()
+
+    @classmethod
+    def candidates(cls, graph: Draft, node: Node) -> Iterable[Self]:
+        """Instances to choose from at this node, worthwhile or not."""
+        return cls.propose(graph, node)
+
+    @classmethod
+    def options(cls, graph: Draft, node: Node) -> list[Self]:
+        """The candidates that are legal: a node's menu."""
+        return [each for each in dict.fromkeys(cls.candidates(graph, node)) if each.applies(graph)]
 
     def check(self, graph: Draft) -> None:
         """Raise `NotApplicable`, saying why, unless the rewrite is legal."""
@@ -70,8 +74,14 @@ class Transform:
             else self.title()
         )
 
+    def names(self) -> list[str]:
+        """The parameters that may name a node or a value."""
+        given = (value for name, value in vars(self).items() if name not in self.plain_text)
+        parts = (part for value in given for part in (value if isinstance(value, tuple) else (value,)))
+        return [part for part in parts if isinstance(part, str)]
+
     def named_nodes(self, graph: Draft) -> list[Node]:
-        return [graph.nodes[value] for value in vars(self).values() if isinstance(value, str) and value in graph.nodes]
+        return [graph.nodes[name] for name in self.names() if name in graph.nodes]
 
     def applies(self, graph: Draft) -> bool:
         try:
@@ -90,15 +100,22 @@ class Transform:
 
     def apply(self, graph: Graph, setting: Setting) -> Graph:
         """A new, verified version."""
+        return self.attempt(graph, setting)[0]
+
+    def attempt(self, graph: Graph, setting: Setting) -> tuple[Graph, str]:
+        """A new, verified version, and the description of the step."""
         draft = Draft(graph, setting)
         self.check(draft)
+        title = self.describe(draft)
         self.rewrite(draft)
         verify(result := draft.finish())
-        if changed := [
-            name for name in graph.outputs if name in result.outputs and result.type(name) != graph.type(name)
-        ]:
-            raise NotApplicable(f"{self} would change the type of the output {changed[0]!r}")
-        return result
+        for name in graph.outputs:
+            if name in result.outputs and result.type(name) != self.output_type(graph.type(name)):
+                raise NotApplicable(f"{self} would change the type of the output {name!r}")
+        return result, title
+
+    def output_type(self, before: TensorType) -> TensorType:
+        return before
 
 
 @dataclass(frozen=True)
@@ -143,10 +160,16 @@ class Repeated(Transform):
         return max(step.keeps for step in self.steps)
 
     def describe(self, graph: Draft) -> str:
-        return f"{self.steps[0].describe(graph)}, and {len(self.steps) - 1} more like it"
+        first, more = self.steps[0].describe(graph), len(self.steps) - 1
+        return f"{first}, and {more} more like it" if more else first
 
-    def named_nodes(self, graph: Draft) -> list[Node]:
-        return [node for step in self.steps for node in step.named_nodes(graph)]
+    def names(self) -> list[str]:
+        return [name for step in self.steps for name in step.names()]
+
+    def output_type(self, before: TensorType) -> TensorType:
+        for step in self.steps:
+            before = step.output_type(before)
+        return before
 
     def check(self, graph: Draft) -> None:
         if not self.steps:
@@ -167,4 +190,8 @@ class AtNode(Transform, abstract=True):
 
     @classmethod
     def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
+        return [cls(node.name)]
+
+    @classmethod
+    def candidates(cls, graph: Draft, node: Node) -> Iterable[Self]:
         return [cls(node.name)]

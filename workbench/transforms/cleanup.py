@@ -33,7 +33,7 @@ class FoldConstants(AtNode):
     grow: bool = False
 
     def check(self, graph: Draft) -> None:
-        node = graph[self.node]
+        node = graph.computed(self.node)
         if variable := [value for value in node.inputs if value not in graph.constants]:
             raise NotApplicable(f"{node.name} reads {variable[0]!r}, which is not a constant")
         if node.kernel.symbols:
@@ -70,7 +70,7 @@ class MergeDuplicates(Transform):
         return [cls(other.name, node.name) for other in twins if other is not node]
 
     def check(self, graph: Draft) -> None:
-        duplicate, original = graph[self.duplicate], graph[self.original]
+        duplicate, original = graph.computed(self.duplicate), graph.computed(self.original)
         if duplicate is original or duplicate.kernel != original.kernel:
             raise NotApplicable(f"{duplicate.name} and {original.name} are not two nodes that do the same")
         for mine, theirs in zip(duplicate.inputs, original.inputs, strict=True):

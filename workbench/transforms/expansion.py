@@ -14,7 +14,7 @@ class Expand(AtNode):
     suggested = False
 
     def check(self, graph: Draft) -> None:
-        if isinstance(graph[self.node].op, Kernel):
+        if isinstance(graph.computed(self.node).op, Kernel):
             raise NotApplicable(f"{self.node} is a kernel already")
 
     def rewrite(self, graph: Draft) -> None:

@@ -139,9 +139,9 @@ def forms_from(graph: GraphView, source: str, most: int = 16) -> dict[str, Form]
     pending = [source]
     while pending and len(forms) <= most:
         for node in graph.readers(pending.pop(0)):
-            result = node.outputs[0]
-            if result in forms or not all(value in forms for value in node.inputs):
+            if len(node.outputs) != 1 or node.outputs[0] in forms or not all(value in forms for value in node.inputs):
                 continue
+            (result,) = node.outputs
             form = None
             if isinstance(node.op, Elementwise):
                 operands = {placeholder(place, graph.type(v).dtype): forms[v] for place, v in enumerate(node.inputs)}

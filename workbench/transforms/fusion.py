@@ -91,7 +91,9 @@ def _read_once(graph: Draft, producer: Node, consumer: Node) -> bool:
 def _only_consumer(graph: Draft, node: Node) -> Node | None:
     readers = {graph.sole_reader(value) for value in node.outputs if graph.is_used(value)}
     consumer = readers.pop() if len(readers) == 1 else None
-    return consumer if consumer and len(node.kernel.body) + len(consumer.kernel.body) <= _LARGEST_BODY else None
+    if consumer is None or node.kernel.is_opaque or consumer.kernel.is_opaque:
+        return None
+    return consumer if len(node.kernel.body) + len(consumer.kernel.body) <= _LARGEST_BODY else None
 
 
 @dataclass(frozen=True)
@@ -104,17 +106,17 @@ class AbsorbView(AtNode):
         from_indices = kernel.is_map and not node.inputs and not any(is_float(part.dtype) for part in kernel.body)
         if not kernel.is_view and not (from_indices and len(node.outputs) == 1 and not _reduces(kernel)):
             raise NotApplicable(f"{node.name} computes its elements; it does not just move them")
-        if not graph.readers(node.outputs[0]):
-            raise NotApplicable(f"no node reads {node.outputs[0]!r}")
+        if all(reader.kernel.is_opaque for reader in graph.readers(node.outputs[0])):
+            raise NotApplicable(f"no kernel reads {node.outputs[0]!r}")
 
     @classmethod
     def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
         # A copy into another layout is there on purpose.
-        return [cls(node.name)] if graph.values[node.outputs[0]].layout == ROW_MAJOR else []
+        return [cls(node.name)] if all(graph.values[value].layout == ROW_MAJOR for value in node.outputs) else []
 
     def rewrite(self, graph: Draft) -> None:
         for reader in graph.readers(graph[self.node].outputs[0]):
-            if reader.name in graph.nodes:
+            if reader.name in graph.nodes and not reader.kernel.is_opaque:
                 join(graph, graph[self.node], reader, by_stages=False)
 
 
@@ -124,22 +126,16 @@ class Fusion(Transform, abstract=True):
     consumer: str
 
     def nodes(self, graph: Draft) -> tuple[Node, Node]:
-        producer, consumer = graph[self.producer], graph[self.consumer]
+        producer, consumer = graph.computed(self.producer), graph.computed(self.consumer)
         if not _passed_buffers(producer, consumer):
             raise NotApplicable(f"{consumer.name} does not read anything from {producer.name}")
         return producer, consumer
 
     def stacked(self, graph: Draft) -> Joined:
         producer, consumer = self.nodes(graph)
-        pending = [reader for value in producer.outputs for reader in graph.readers(value) if reader is not consumer]
-        seen = set(pending)
-        while pending:
-            node = pending.pop()
-            readers = [reader for value in node.outputs for reader in graph.readers(value) if reader not in seen]
-            if consumer in readers:
-                raise NotApplicable(f"{node.name} must run after {producer.name} and before {consumer.name}")
-            seen.update(readers)
-            pending += readers
+        others = [reader for value in producer.outputs for reader in graph.readers(value) if reader is not consumer]
+        if node := graph.first_leading_to(others, consumer):
+            raise NotApplicable(f"{node.name} must run after {producer.name} and before {consumer.name}")
         return stack(_pair(graph, producer, consumer)[0])
 
 

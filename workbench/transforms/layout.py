@@ -27,8 +27,8 @@ class ChangeLayout(Transform):
             raise NotApplicable(f"there is no value {self.value!r}{close_match(self.value, graph.values)}")
         if sorted(self.order) != list(range(graph.type(self.value).rank)):
             raise NotApplicable(f"{self.order} is not an order of the dimensions of {graph.type(self.value)}")
-        if self.value in graph.outputs or not graph.readers(self.value):
-            raise NotApplicable(f"{self.value!r} is an output, or nothing reads it; callers get row-major arrays")
+        if graph.is_exposed(self.value) or not graph.readers(self.value):
+            raise NotApplicable(f"{self.value!r} is unused, or leaves the compiled kernels, so it stays row-major")
 
     def rewrite(self, graph: Draft) -> None:
         if self.value in graph.inputs:
@@ -114,7 +114,9 @@ class PropagateLayouts(Transform):
         return {
             value: layout
             for value, layout in layouts.items()
-            if layout != ROW_MAJOR == graph.values[value].layout and value not in graph.outputs and graph.readers(value)
+            if layout != ROW_MAJOR == graph.values[value].layout
+            and graph.readers(value)
+            and not graph.is_exposed(value)
         }
 
     def check(self, graph: Draft) -> None:

@@ -1,5 +1,10 @@
 """The automatic recipe: the steps that `optimize` tries, in order."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from workbench.errors import InputError
+from workbench.ir.graph import close_match
 from workbench.transforms.attention import RecognizeAttention
 from workbench.transforms.base import Everywhere, Transform
 from workbench.transforms.batch_norm import FoldBatchNorm
@@ -30,3 +35,49 @@ RECIPES: dict[str, tuple[Transform, ...]] = {
     "cpu": (*ANY_TARGET, Everywhere(PackWeights), PropagateLayouts(), Everywhere(SetSchedule)),
     "reference": ANY_TARGET,
 }
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A kind of step in a recipe, which may run several `times`."""
+
+    name: str
+    summary: str
+    times: int
+
+
+class Passes(list[Pass]):
+    """In the order in which they first run."""
+
+    def __repr__(self) -> str:
+        width = max((len(each.name) for each in self), default=0)
+        return "\n".join(f"{each.name:{width}}  {each.summary}" for each in self)
+
+
+def _kind(step: Transform) -> type[Transform]:
+    return step.kind if isinstance(step, Everywhere) else type(step)
+
+
+def recipe(target: str, skip: str | type | Iterable[str | type] = ()) -> tuple[Transform, ...]:
+    """The steps for a target, without the passes that `skip` names."""
+    if target not in RECIPES:
+        raise InputError(
+            f"there is no target {target!r} (there are {', '.join(RECIPES)}){close_match(target, RECIPES)}"
+        )
+    skipped = [getattr(each, "__name__", each) for each in ([skip] if isinstance(skip, str | type) else skip)]
+    known = dict.fromkeys(_kind(step).__name__ for step in RECIPES[target])
+    for name in skipped:
+        if name not in known:
+            raise InputError(f"there is no pass {name!r} (there are {', '.join(known)}){close_match(str(name), known)}")
+    return tuple(step for step in RECIPES[target] if _kind(step).__name__ not in skipped)
+
+
+def passes(target: str) -> Passes:
+    """
+    >>> passes("cpu")[0].name
+    'RemoveDeadCode'
+    """
+    kinds = [_kind(step) for step in recipe(target)]
+    return Passes(
+        Pass(kind.__name__, (kind.__doc__ or "").partition("\n")[0], kinds.count(kind)) for kind in dict.fromkeys(kinds)
+    )

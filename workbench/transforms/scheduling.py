@@ -26,10 +26,12 @@ class SetSchedule(Transform):
 
     @classmethod
     def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
-        return [] if node.kernel.schedule else [cls(node.name, plan(node.kernel, graph.layouts(node), graph.setting))]
+        if node.kernel.schedule or node.kernel.is_opaque:
+            return []
+        return [cls(node.name, plan(node.kernel, graph.layouts(node), graph.setting))]
 
     def check(self, graph: Draft) -> None:
-        for fault in kernel_faults(replace(graph[self.node].kernel, schedule=self.schedule)):
+        for fault in kernel_faults(replace(graph.computed(self.node).kernel, schedule=self.schedule)):
             raise NotApplicable(f"{self.node}: {fault}")
 
     def rewrite(self, graph: Draft) -> None:
