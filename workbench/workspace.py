@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Callable, Mapping
-from functools import cached_property, lru_cache
-from typing import Any
+from functools import cached_property, lru_cache, partial
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -15,13 +15,15 @@ from workbench.backends.profile import Profile, profile
 from workbench.backends.program import Feed, Program, made_up_inputs
 from workbench.backends.targets import TARGETS
 from workbench.errors import InputError, WorkbenchError
-from workbench.history import History, Version
+from workbench.history import History, Version, VersionKey
 from workbench.ir import Graph, Sizes, verify
 from workbench.ir.graph import close_match
+from workbench.saving.script import Script, script
 from workbench.transforms import Draft, Transform
 from workbench.transforms.recipe import RECIPES
 from workbench.transforms.suggestions import Suggestion, Suggestions, suggest
 from workbench.tuning.calibration import host_machine
+from workbench.tuning.verification import Verification, verify_steps
 from workbench.units import counted
 
 _REMEMBERED = 32
@@ -31,6 +33,10 @@ def _for_target(table: Mapping[str, Any], target: str) -> Any:
     if target not in table:
         raise InputError(f"there is no target {target!r} (there are {', '.join(table)}){close_match(target, table)}")
     return table[target]
+
+
+class Signature(Protocol):
+    def wrap(self, program: Program) -> Program: ...
 
 
 class Workspace:
@@ -46,10 +52,17 @@ class Workspace:
     """
 
     def __init__(
-        self, graph: Graph, name: str = "graph", *, sizes: Sizes | None = None, machine: str | Machine | None = None
+        self,
+        graph: Graph,
+        name: str = "graph",
+        *,
+        sizes: Sizes | None = None,
+        machine: str | Machine | None = None,
+        signature: Signature | None = None,
     ) -> None:
         verify(graph)
         self.name = name
+        self.signature = signature  # how a traced function is called
         self.history = History(graph)
         self._sizes = typical_sizes(graph, sizes or {})
         self._machine = stock_machine(machine) if isinstance(machine, str) else machine
@@ -91,13 +104,16 @@ class Workspace:
         for callback in self._observers:
             callback()
 
-    def cost(self, version: int | Version | None = None) -> Cost:
-        """Bytes, flops, peak memory and predicted time of the current version, or of another."""
-        return self._cost(self.graph if version is None else self.history[version].graph, self.setting)
+    def _version(self, version: VersionKey | None) -> Version:
+        return self.history.current if version is None else self.history[version]
 
-    def diff(self, before: int | Version | None = None, after: int | Version | None = None) -> Diff:
+    def cost(self, version: VersionKey | None = None) -> Cost:
+        """Bytes, flops, peak memory and predicted time of the current version, or of another."""
+        return self._cost(self._version(version).graph, self.setting)
+
+    def diff(self, before: VersionKey | None = None, after: VersionKey | None = None) -> Diff:
         """Between two versions; by default, what the last step did."""
-        new = self.history.current if after is None else self.history[after]
+        new = self._version(after)
         old = (new.parent or new) if before is None else self.history[before]
         title = new.title if old is new.parent else f"Version {old.number} to {new.number}"
         return Diff(self.cost(old), self.cost(new), title)
@@ -121,7 +137,7 @@ class Workspace:
 
     def apply(self, step: Transform | Suggestion) -> Diff:
         """Make a new version. If the step refuses or fails, nothing changes."""
-        self.history.add(*self._step(step))
+        self.history.add(*self._step(step), self._sizes)
         self._notify()
         return self.diff()
 
@@ -130,11 +146,11 @@ class Workspace:
         start = self.history.current
         for transform in _for_target(RECIPES, target):
             if transform.applies(Draft(self.graph, self.setting)):
-                self.history.add(*self._step(transform))
+                self.history.add(*self._step(transform), self._sizes)
         self._notify()
         return Diff(self.cost(start), self.cost(), f"Optimize for {target}")
 
-    def checkout(self, version: int | Version) -> Diff:
+    def checkout(self, version: VersionKey) -> Diff:
         """Make another version the current one."""
         start = self.history.current
         self.history.move_to(self.history[version])
@@ -151,12 +167,42 @@ class Workspace:
             raise WorkbenchError("there is nothing to redo: no version was made from this one")
         return self.checkout(child)
 
+    def name_version(self, name: str, version: VersionKey | None = None) -> None:
+        """Name the current version, or another. The name then serves wherever a version's number does."""
+        self.history.name(name, self._version(version))
+        self._notify()
+
+    def script(self, version: VersionKey | None = None) -> Script:
+        """The steps from the first version to the current one (or to another), as Python that acts on `ws`."""
+        return script(self._version(version).path[1:], self._sizes, self.history.names)
+
+    def _program(self, graph: Graph, target: str, threads: int | None) -> Program:
+        key = (graph, target, threads, self.setting)
+        if self._compiled is None or self._compiled[0] != key:
+            self._compiled = key, _for_target(TARGETS, target)(graph, self.setting, threads)
+        return self._compiled[1]
+
     def compile(self, target: str = "cpu", *, threads: int | None = None) -> Program:
         """Exactly the current version, for all values of the symbolic sizes. By default it uses every core."""
-        key = (self.graph, target, threads, self.setting)
-        if self._compiled is None or self._compiled[0] != key:
-            self._compiled = key, _for_target(TARGETS, target)(self.graph, self.setting, threads)
-        return self._compiled[1]
+        program = self._program(self.graph, target, threads)
+        return self.signature.wrap(program) if self.signature else program
+
+    def verify(
+        self,
+        feed: Feed | None = None,
+        target: str = "cpu",
+        *,
+        tolerance: float | None = None,
+        threads: int | None = None,
+    ) -> Verification:
+        """Compare the current version, compiled for `target`, with the first on the reference evaluator.
+
+        After a mismatch it bisects the history to the first step and the first value at fault. `tolerance` is a
+        relative L2 error, by default 1e-4. Without a `feed`, inputs of the typical sizes are made up.
+        """
+        self._program(self.graph, target, threads)  # a wrong target or a missing compiler is no step's fault
+        compile_ = partial(self._program, target=target, threads=threads)
+        return verify_steps(self.history.path, feed, self._sizes, compile_, target, tolerance)
 
     def example_inputs(self) -> dict[str, np.ndarray]:
         """Valid inputs of the typical sizes, good for timing."""
@@ -166,7 +212,7 @@ class Workspace:
         self, feed: Feed | None = None, target: str = "cpu", *, threads: int | None = None, runs: int | None = None
     ) -> Profile:
         """Measure each kernel of the current version, on `feed` or on made-up inputs."""
-        program = self.compile(target, threads=threads)
+        program = self._program(self.graph, target, threads)
         setting = Setting.of(self._sizes, self.machine.on_cores(threads) if threads else self.machine)
         measured = profile(program, self.example_inputs() if feed is None else feed, setting, runs)
         self.profiles[self.history.current.number, target] = measured

@@ -1,0 +1,1 @@
+"""Work that outlives the process: saved workspaces, scripts, recipes and exported files."""

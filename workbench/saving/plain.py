@@ -1,0 +1,48 @@
+"""Seeing operators, transformations and their parameters as plain data."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+from workbench.errors import NotApplicable
+from workbench.ir import Node
+from workbench.transforms import Draft, Keeps, Transform
+
+
+@dataclasses.dataclass(frozen=True)
+class UndefinedTransform(Transform, abstract=True):
+    """Stands in the history for a saved step whose class this process does not have. It keeps the parameters."""
+
+    keeps: ClassVar[Keeps] = Keeps.LOWER_PRECISION  # nothing is known of it
+
+    @classmethod
+    def refusal(cls) -> NotApplicable:
+        return NotApplicable(f"{cls.__name__} was not defined when this workspace was opened; define it and open again")
+
+    @classmethod
+    def propose(cls, graph: Draft, node: Node) -> Any:
+        raise cls.refusal()
+
+    def check(self, graph: Draft) -> None:
+        raise self.refusal()
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash(type(self))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+
+
+def is_ours(kind: Any) -> bool:
+    """Whether a class or a function is part of this package, and not a user's own or a stand-in for one."""
+    stand_in = isinstance(kind, type) and issubclass(kind, UndefinedTransform)
+    return str(kind.__module__).partition(".")[0] == "workbench" and not stand_in
+
+
+def fields_of(record: Any) -> dict[str, Any]:
+    """The arguments that would construct a dataclass again."""
+    if isinstance(record, UndefinedTransform):
+        return dict(vars(record))
+    return {each.name: getattr(record, each.name) for each in dataclasses.fields(record) if each.init}
