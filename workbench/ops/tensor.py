@@ -55,8 +55,13 @@ class Tensor:
     @classmethod
     def of(cls, graph: GraphBuilder, op: Operator, *inputs: Tensor) -> Tensor:
         """The result of an operator with one output."""
-        (name,) = graph.add(op, [tensor.name for tensor in inputs]).outputs
-        return cls(graph, name)
+        (result,) = cls.all_of(graph, op, *inputs)
+        return result
+
+    @classmethod
+    def all_of(cls, graph: GraphBuilder, op: Operator, *inputs: Tensor) -> list[Tensor]:
+        """The results of an operator."""
+        return [cls(graph, name) for name in graph.add(op, [tensor.name for tensor in inputs]).outputs]
 
     def apply(self, op: Operator, *others: Tensor | None) -> Tensor:
         """An operator on this tensor and those of `others` that are given."""

@@ -1,0 +1,181 @@
+"""Order statistics. NaN counts as the greatest value, and equal elements keep their order, as in NumPy.
+
+Sorting needs no primitive of its own. A radix sort takes a number of passes that depends on the element type and not
+on the length, so it is a fixed list of scans and scatters, for symbolic lengths too.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from workbench.ir import Axis, Buffer, Int, Kernel, Operator, Requirement, Scalar, Stage
+from workbench.ir.kernel import grid, loop_over, real_axes, stage, store
+from workbench.ir.scalar import as_scalar, checked, const, reduce, select
+from workbench.ir.types import FLOAT32, INT64, is_float, value_range
+
+Row = Callable[[Int | Scalar], Scalar]  # the element at a position
+
+_SHORT_ROW = 256  # up to here, comparing all pairs in vectors beats a radix sort
+_SORT_BITS, _SELECT_BITS = 4, 8
+
+
+def _with(index: list[Int], axis: int, position: Int | Scalar) -> list[Int | Scalar]:
+    return [*index[:axis], position, *index[axis + 1 :]]
+
+
+@dataclass(frozen=True)
+class ArgReduce(Operator):
+    """The position of the first (or `last`) `max` or `min` along one dimension, as int64. NaN wins."""
+
+    kind: str
+    axis: int
+    keepdims: bool = False
+    last: bool = False
+
+    @property
+    def label(self) -> str:
+        return f"arg{self.kind}"
+
+    def define(self, *inputs: Buffer) -> Kernel:
+        (x,) = inputs
+        index = grid(x.shape)
+        along, element, best = index[self.axis], x[index], Buffer("best", x.dtype, ())
+        wins = element.eq(best[()]) | element.ne(element) if is_float(x.dtype) else element.eq(best[()])
+        loser = 0 if self.last else x.shape[self.axis] - 1
+        position = reduce("max" if self.last else "min", [along], select(wins, as_scalar(along), loser))
+        kept = [*index[: self.axis], *[0] * self.keepdims, *index[self.axis + 1 :]]
+        result = Buffer("out0", INT64, (*x.shape[: self.axis], *[1] * self.keepdims, *x.shape[self.axis + 1 :]))
+        stages = (
+            stage((), store(best, (), reduce(self.kind, [along], element))),
+            stage((), store(result, kept, position)),
+        )
+        return Kernel(inputs, (result,), real_axes(kept), stages)
+
+    def requirements(self, *inputs: Buffer) -> Iterable[Requirement]:
+        yield Requirement(1, "<=", inputs[0].shape[self.axis], f"{self.label} needs at least one element")
+
+
+def sort_key(value: Scalar) -> Scalar:
+    """An unsigned integer in the same order as the value."""
+    if is_float(value.dtype):
+        wide = value if value.dtype.itemsize >= 4 else value.cast(FLOAT32)
+        signed, unsigned = (np.dtype(f"{kind}{wide.dtype.itemsize}") for kind in "iu")
+        bits = (wide + 0.0).bitcast(signed)  # adding zero makes the two zeros one
+        flipped = select(bits < 0, ~bits, bits | value_range(signed)[0])
+        return select(wide.ne(wide), -1, flipped).bitcast(unsigned)
+    unsigned = np.dtype(f"u{value.dtype.itemsize}")
+    if value.dtype.kind != "i":
+        return value.cast(unsigned)
+    return (value ^ value_range(value.dtype)[0]).bitcast(unsigned)
+
+
+class _Sorter:
+    """Collects the stages that sort one row. An order is a row of positions in the unsorted one."""
+
+    def __init__(self, key: Row, length: Int) -> None:
+        self.stages: list[Stage] = []
+        self.length = length
+        i = Axis("i", length)
+        self.keys = self.keep("keys", [i], key(i))
+        self.width = 8 * self.keys.dtype.itemsize
+
+    def local(self, stem: str, value: Scalar, *shape: Int) -> Buffer:
+        return Buffer(f"{stem}{len(self.stages)}", value.dtype, shape)
+
+    def keep(self, stem: str, axes: list[Axis], value: Scalar, *, running: bool = False) -> Buffer:
+        local = self.local(stem, value, *(axis.extent for axis in axes))
+        how = {"combine": "add", "running": axes[-1]} if running else {}
+        self.stages.append(stage(axes, store(local, axes, value, **how)))
+        return local
+
+    def place(self, i: Axis, position: Scalar, value: Scalar, room: Int) -> Row:
+        order = self.local("order", value, room)
+        self.stages.append(stage([i], store(order, [checked(position, room)], value)))
+        return lambda at: checked(order[at], self.length)
+
+    def smallest(self, count: Int) -> Row:
+        """The positions of the `count` smallest keys, in their own order. Histograms find the last, digit by digit."""
+        i, digit = Axis("i", self.length), Axis("digit", 1 << _SELECT_BITS)
+        key, cut, wanted = self.keys[i], const(0, self.keys.dtype), as_scalar(count)
+        for shift in reversed(range(0, self.width, _SELECT_BITS)):
+            counts = self.keep("counts", [digit], as_scalar(0))
+            offset = (key ^ cut) >> shift  # a digit, for keys that start with the digits found so far
+            counted = (offset <= digit.extent - 1).cast(INT64)
+            bucket = checked(offset & (digit.extent - 1), digit.extent)
+            self.stages.append(stage([i], store(counts, [bucket], counted, combine="add")))
+            totals = self.keep("totals", [digit], counts[digit], running=True)
+            below = totals[digit] < wanted
+            found = reduce("add", [digit], below.cast(INT64)).cast(cut.dtype)
+            cut = self.keep("cut", [], cut | (found << shift))[()]
+            wanted = self.keep("wanted", [], wanted - reduce("add", [digit], select(below, counts[digit], 0)))[()]
+        ties = self.keep("ties", [i], key.eq(cut).cast(INT64), running=True)
+        chosen = (key < cut) | (key.eq(cut) & (ties[i] <= wanted))
+        taken = self.keep("taken", [i], chosen.cast(INT64), running=True)
+        # The others all land in one spare place.
+        return self.place(i, select(chosen, taken[i] - 1, count), as_scalar(i), count + 1)
+
+    def by_counting(self, order: Row, count: Int) -> Row:
+        i, j = Axis("i", count), Axis("j", count)
+        keys = self.keep("keys", [i], self.keys[order(i)])
+        before = (keys[j] < keys[i]) | (keys[j].eq(keys[i]) & (as_scalar(j) < i))
+        ranks = self.keep("ranks", [i], reduce("add", [j], before.cast(INT64)))
+        return self.place(i, ranks[i], order(i), count)
+
+    def by_digits(self, order: Row, count: Int) -> Row:
+        i, digit, other = Axis("i", count), Axis("digit", 1 << _SORT_BITS), Axis("other", 1 << _SORT_BITS)
+        for shift in range(0, self.width, _SORT_BITS):
+            digits = self.keep("digits", [i], ((self.keys[order(i)] >> shift) & (digit.extent - 1)).cast(INT64))
+            seen = self.keep("seen", [digit, i], digits[i].eq(digit).cast(INT64), running=True)
+            lower = (as_scalar(other) < digit) & (as_scalar(count) > 0)
+            starts = self.keep("starts", [digit], reduce("add", [other], seen.load([other, count - 1], lower)))
+            own = checked(digits[i], digit.extent)
+            order = self.place(i, starts[own] + seen[own, i] - 1, order(i), count)
+        return order
+
+
+def _is_short(length: Int) -> bool:
+    return isinstance(length, int) and length <= _SHORT_ROW
+
+
+@dataclass(frozen=True)
+class Sort(Operator):
+    """The first `count` (by default all) elements along one dimension in sorted order, and their int64 positions."""
+
+    axis: int
+    descending: bool = False
+    count: Int | None = None
+
+    @property
+    def label(self) -> str:
+        return "sort" if self.count is None else "top_k"
+
+    def define(self, *inputs: Buffer) -> Kernel:
+        (x,) = inputs
+        index, length = grid(x.shape, "row"), x.shape[self.axis]
+        count = length if self.count is None else self.count
+
+        def key(position: Int | Scalar) -> Scalar:
+            ascending = sort_key(x[_with(index, self.axis, position)])
+            return ~ascending if self.descending else ascending
+
+        sorter = _Sorter(key, length)
+        order, sorted_count = (as_scalar, length) if count == length or _is_short(length) else (None, count)
+        arrange = sorter.by_counting if _is_short(sorted_count) else sorter.by_digits
+        place = loop_over("k", count)
+        position = arrange(order or sorter.smallest(count), sorted_count)(place)
+
+        shape = (*x.shape[: self.axis], count, *x.shape[self.axis + 1 :])
+        values, positions = Buffer("out0", x.dtype, shape), Buffer("out1", INT64, shape)
+        target = _with(index, self.axis, place)
+        last = stage(
+            [place], store(values, target, x[_with(index, self.axis, position)]), store(positions, target, position)
+        )
+        outer = real_axes(index[: self.axis] + index[self.axis + 1 :])
+        return Kernel(inputs, (values, positions), outer, (*sorter.stages, last))
+
+    def requirements(self, *inputs: Buffer) -> Iterable[Requirement]:
+        if self.count is not None:
+            reason = f"{self.count} elements cannot be taken along axis {self.axis} of {inputs[0].type}"
+            yield Requirement(0, "<=", self.count, reason)
+            yield Requirement(self.count, "<=", inputs[0].shape[self.axis], reason)
