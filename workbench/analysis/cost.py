@@ -55,7 +55,7 @@ def count_flops(kernel: Kernel) -> Int:
         counts += [points for store in stage.stores if store.combine and is_float(store.buffer.dtype)]
         for node, around in stage.scopes:
             if (node.op == "reduce" or node.op in PRIMITIVES) and node.op != "select" and is_float(node.args[0].dtype):
-                steps = around + (node.data[1] if node.op == "reduce" else ())
+                steps = around + node.bound_axes
                 counts.append(points * product(axis.extent for axis in steps) * (2 if node.op == "fma" else 1))
     return total(counts)
 

@@ -11,6 +11,7 @@ from workbench.ir.types import FLOAT32
 
 _ACCESS = 0.5
 _ACCESS_BY_LANE = 0.9  # for each lane of a vector that is not contiguous
+_ACCESS_BY_TRANSPOSE = 4.0
 _ADD_LATENCY = 4.0
 _ACROSS_LANES = 12.0  # folding a vector of partial results into one
 # Rows of a product's wide operand that lie a page or more apart defeat the cache sets, the TLB and the prefetcher.
@@ -49,6 +50,9 @@ class StageTimer:
             contiguous = stride(index[-1], vector) in (0, 1) and not any(vector in each.axes for each in index[:-1])
         else:
             contiguous = lane_stride(index[0], vector, self.lanes) in (0, 1)
+            row = next((axis for axis in self.loops if axis.name == self.nest.row), None)
+            if not contiguous and row and not self.stage.reductions and lane_stride(index[0], row, self.lanes) == 1:
+                return _ACCESS_BY_TRANSPOSE * self.lanes / max(1, min(self.lanes, evaluate(row.extent, self.sizes)))
         return _ACCESS if contiguous else _ACCESS_BY_LANE * min(self.lanes, evaluate(vector.extent, self.sizes))
 
     def load(self, node: Scalar, around: tuple[Axis, ...]) -> float:

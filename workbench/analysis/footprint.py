@@ -13,11 +13,12 @@ from functools import lru_cache
 
 import numpy as np
 
+from workbench.errors import InputError
 from workbench.ir import ROW_MAJOR, Axis, Buffer, Int, Kernel, Scalar
 from workbench.ir.evaluate import evaluate_kernel
 from workbench.ir.integers import axes_of, fold, is_nonnegative, minimum, product, recombine, split_linear, total
 from workbench.ir.kernel import map_kernel
-from workbench.ir.scalar import TRUE, all_of, as_scalar, conjuncts, loads, select
+from workbench.ir.scalar import TRUE, all_of, as_scalar, conjuncts, select, walk
 from workbench.ir.types import concrete
 
 _MOST_POINTS = 1 << 22
@@ -114,7 +115,8 @@ def _distinct_values(offset: Int) -> Int | None:
 def _enumerate(buffer: Buffer, accesses: Sequence[Access]) -> int | None:
     roots = [root for access in accesses for root in (*access.index, access.guard)]
     axes = frozenset[Axis]().union(*(root.axes for root in roots))
-    if loads(*roots) or not all(isinstance(extent, int) for extent in (*buffer.shape, *(a.extent for a in axes))):
+    from_data = any(node.op in ("load", "carried") for node in walk(roots))
+    if from_data or not all(isinstance(extent, int) for extent in (*buffer.shape, *(a.extent for a in axes))):
         return None
     # An element is touched if one access reaches it in every group. So count, group by group, how many elements each
     # set of accesses (a bit mask) has in common.
@@ -146,5 +148,8 @@ def _offsets(buffer: Buffer, access: Access, group: list[int]) -> np.ndarray | N
     kernel = map_kernel((), points, select(all_of(conditions), offset, -1))
     if kernel.symbols or math.prod(concrete(kernel.outputs[0].shape, {})) > _MOST_POINTS:
         return None
-    (offsets,) = evaluate_kernel(kernel, [], {})
+    try:
+        (offsets,) = evaluate_kernel(kernel, [], {})
+    except InputError:  # a computed index is out of range, which is for a run to report
+        return None
     return np.unique(offsets[offsets >= 0])

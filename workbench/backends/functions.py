@@ -4,12 +4,14 @@ The polynomials are minimax fits; `tests/backends/test_functions.py` holds each 
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
+from workbench.backends.narrow import decoded, encoded
 from workbench.ir import DType, Scalar
 from workbench.ir.scalar import apply, const, select
-from workbench.ir.types import BOOL, FLOAT32, INT32, is_float
+from workbench.ir.types import BOOL, FLOAT32, INT32, is_float, is_narrow
 
 
 def _polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
@@ -113,6 +115,12 @@ def _shift(op: str) -> Callable[[Scalar, Scalar], Scalar]:
     return shift
 
 
+def _through_working_type(node: Scalar, *operands: Scalar) -> Scalar:
+    wide = [decoded(operand) if is_narrow(operand.dtype) else operand for operand in operands]
+    result = wide[0] if node.op == "cast" else apply(node.op, *wide)
+    return encoded(result, node.dtype) if is_narrow(node.dtype) else result.cast(node.dtype)
+
+
 _ANY_TYPE: dict[str, Callable[..., Scalar]] = {
     "max": lambda left, right: _extreme(left > right, left, right),
     "min": lambda left, right: _extreme(left < right, left, right),
@@ -133,6 +141,8 @@ _BOOLEAN: dict[str, Callable[..., Scalar]] = {
 def definition_of(node: Scalar) -> Callable[..., Scalar] | None:
     """The formula for a node's primitive, unless targets have it natively."""
     dtype: DType = node.args[-1].dtype
+    if node.op not in ("select", "bitcast") and (is_narrow(dtype) or is_narrow(node.dtype)):
+        return partial(_through_working_type, node)
     if dtype == BOOL:
         return _BOOLEAN.get(node.op)
     if node.op in ("shl", "shr"):

@@ -12,13 +12,14 @@ import numpy as np
 
 from workbench.backends.code import Code
 from workbench.backends.functions import definition_of
+from workbench.backends.narrow import storage_type
 from workbench.errors import CompileError
 from workbench.ir import Axis, DType, Int, Scalar
 from workbench.ir.integers import Call, is_nonnegative, render
 from workbench.ir.primitives import PRIMITIVES
 from workbench.ir.scalar import TRUE, walk
 from workbench.ir.simplify import simplify
-from workbench.ir.types import BOOL, FLOAT32, INT64, is_float, short_name
+from workbench.ir.types import BOOL, FLOAT32, INT64, is_float, is_narrow, short_name
 
 # `and`, `or`, `xor` and `not` are keywords in C++, and so in CUDA.
 _RESULT_NAMES = {"and": "both", "or": "either", "xor": "differ", "not": "inverse", "select": "chosen"}
@@ -26,12 +27,16 @@ _LIBRARY_NAMES = {"round": "rint", "rem": "fmod"}
 
 
 def c_type(dtype: DType) -> str:
+    if is_narrow(dtype):
+        return c_type(storage_type(dtype))
     if dtype.kind not in "biuf" or (dtype.kind == "f" and dtype.itemsize not in (4, 8)):
         raise CompileError(f"generated code does not support {dtype} values; the reference target does")
     return "flag" if dtype == BOOL else short_name(dtype)
 
 
 def literal(value: Any, dtype: DType) -> str:
+    if is_narrow(dtype):
+        return hex(np.asarray(value, dtype).view(storage_type(dtype)).item())
     if not is_float(dtype):
         number = int(value)
         if dtype.itemsize < 8 and abs(number) < 1 << 31:
@@ -55,13 +60,19 @@ class ScalarPrinter:
         self.code = code
         self.helpers = helpers  # definitions that must come before the code, in order
         self.names: ChainMap[object, str] = ChainMap()
+        self._derived: dict[str, str] = {}  # functions of the sizes alone, which head the function under these names
 
     @contextmanager
     def block(self, head: str = "") -> Iterator[None]:
+        outermost = len(self.names.maps) == 1
         with self.code.block(head):
             self.names = self.names.new_child()
+            top = len(self.code.lines)
             yield
             self.names = self.names.parents
+            if outermost:
+                self.code.lines[top:top] = [f"    const i64 {name} = {text};" for text, name in self._derived.items()]
+                self._derived = {}
 
     @contextmanager
     def loop(self, axis: Int, stop: Int | str, start: Int | str = 0, *, unroll: bool = False) -> Iterator[None]:
@@ -90,14 +101,18 @@ class ScalarPrinter:
 
     def call(self, call: Call) -> str:
         kind = f"floor_{call.kind}" if call.kind in ("div", "mod") and not is_nonnegative(call.left) else call.kind
-        return f"index_{kind}({self.integer(call.left)}, {self.integer(call.right)})"
+        text = f"index_{kind}({self.integer(call.left)}, {self.integer(call.right)})"
+        if call.axes or len(self.names.maps) == 1:
+            return text
+        stem = "_".join(sorted(self.names[symbol] for symbol in call.symbols))
+        return self._derived.setdefault(text, f"{stem}__{len(self._derived) + 1}")
 
     def type_of(self, node: Scalar) -> str:
         return c_type(node.dtype)
 
     def descends(self, node: Scalar) -> bool:
         """Whether a node's operands are computed before it, rather than by it."""
-        return node not in self.names and node.op not in ("reduce", "load")
+        return node not in self.names and node.op not in ("reduce", "loop", "load")
 
     def value(self, root: Scalar) -> str:
         """Print what `root` needs, and give its name or literal."""
@@ -115,6 +130,8 @@ class ScalarPrinter:
             return self.reduction(node)
         if node.op == "checked":
             return self.checked(node)
+        if node.op == "loop":
+            return self.iteration(node)
         return self.declare(self.wish(node), self.type_of(node), self.expression(node))
 
     @staticmethod
@@ -122,6 +139,10 @@ class ScalarPrinter:
         return f"{node.data.name}_value" if node.op == "load" else _RESULT_NAMES.get(node.op, node.op)
 
     def reduction(self, node: Scalar) -> str:
+        raise NotImplementedError
+
+    def iteration(self, node: Scalar) -> str:
+        """Print a loop, and enter the name of each of its items."""
         raise NotImplementedError
 
     def checked(self, node: Scalar) -> str:
@@ -163,10 +184,13 @@ class ScalarPrinter:
 
     def helper(self, node: Scalar) -> str | None:
         """The name of a function that computes this primitive from simpler ones, if it needs one."""
-        if node.op not in PRIMITIVES or (definition := definition_of(node)) is None:
+        if (definition := definition_of(node)) is None:
             return None
         printer, parameters = self.for_helper(node)
-        name = f"{node.op}_{self.type_of(node)}"
+        types = dict.fromkeys(
+            each for each in (node.args[-1].dtype, node.dtype) if is_narrow(each) or node.op == "cast"
+        )
+        name = "_".join([node.op, *map(short_name, types), self.type_of(node)])
         declared = [f"{printer.type_of(each)} {printer.code.name(each.data)}" for each in parameters]
         with printer.block(f"INLINE {self.type_of(node)} {name}({', '.join(declared)})"):
             printer.names.update({each: each.data for each in parameters})

@@ -11,7 +11,7 @@ from workbench.ir import integers
 from workbench.ir.integers import Axis, Sizes
 from workbench.ir.kernel import Kernel, Stage, Store
 from workbench.ir.primitives import COMBINERS, compute, identity_of
-from workbench.ir.scalar import TRUE, Buffer, Scalar, walk
+from workbench.ir.scalar import TRUE, Buffer, Scalar, invariants, loop_parts, walk
 from workbench.ir.types import FLOAT64, concrete, is_float
 
 _ARRAY_CALLS: dict[str, Any] = {"div": np.floor_divide, "mod": np.mod, "min": np.minimum, "max": np.maximum}
@@ -38,6 +38,8 @@ def _is_product_sum(node: Scalar) -> bool:
 
 def _operands(node: Scalar) -> tuple[Scalar, ...]:
     """A sum of products goes to `einsum`, so that the products are never held in memory."""
+    if node.op == "loop":
+        return tuple(invariants(node))
     return node.args[0].args if _is_product_sum(node) else node.args
 
 
@@ -47,13 +49,16 @@ class Grid:
     def __init__(self, kernel: Kernel, stage: Stage, memory: dict[Buffer, np.ndarray], sizes: Sizes) -> None:
         self.kernel, self.stage, self.memory, self.sizes = kernel, stage, memory, sizes
         self.parallel = kernel.axes + stage.axes
-        self.axes = list(dict.fromkeys([*self.parallel, *(a for node in stage.reductions for a in node.data[1])]))
+        self.axes = list(dict.fromkeys([*self.parallel, *stage.bound_axes]))
+        self.steps: dict[Axis, int] = {}  # how far each running loop has got
         self.extents = {axis: integers.evaluate(axis.extent, sizes) for axis in self.axes}
 
     def shape(self, axes: Any) -> list[int]:
         return [self.extents[axis] if axis in axes else 1 for axis in self.axes]
 
     def variable(self, variable: Any) -> Any:
+        if variable in self.steps:
+            return np.int64(self.steps[variable])
         if isinstance(variable, Axis):
             return np.arange(self.extents[variable]).reshape(self.shape([variable]))
         return np.int64(self.sizes[variable.name])
@@ -65,27 +70,45 @@ class Grid:
         for store in self.stage.stores:
             self.write(store, [values[position] for position in store.index], values[store.value])
 
-    def values(self, roots: list[Scalar]) -> dict[Scalar, np.ndarray]:
-        order = walk(roots)
+    def values(self, roots: list[Scalar], given: dict[Scalar, Any] | None = None) -> dict[Scalar, Any]:
+        values = dict(given or {})
+        order = [node for node in walk(roots, lambda node: node not in values) if node not in values]
         uses = Counter(roots)
         for node in reversed(order):
             if uses[node]:
                 uses.update(_operands(node))
-        values: dict[Scalar, np.ndarray] = {}
         for node in [node for node in order if uses[node]]:
-            result = np.asarray(self.value(node, [values[operand] for operand in _operands(node)]))
-            values[node] = result if result.ndim else result.reshape(self.shape(()))
+            operands = [values[operand] for operand in _operands(node)]
+            values[node] = self.loop(node, operands) if node.op == "loop" else self.on_grid(self.value(node, operands))
             for operand in _operands(node):
                 uses[operand] -= 1
                 if not uses[operand]:
                     del values[operand]
         return values
 
+    def on_grid(self, value: Any) -> np.ndarray:
+        array = np.asarray(value)
+        return array if array.ndim else array.reshape(self.shape(()))
+
+    def loop(self, node: Scalar, operands: list[np.ndarray]) -> list[np.ndarray]:
+        stop, parts = loop_parts(node)
+        known = dict(zip(_operands(node), operands, strict=True))
+        state = {carried: known[first] for carried, first, _ in parts}
+        for self.steps[node.data] in range(self.extents[node.data]):
+            values = self.values([stop, *(following for *_, following in parts)], known | state)
+            if values[stop].all():
+                break
+            state = {carried: np.where(values[stop], state[carried], values[new]) for carried, _, new in parts}
+        self.steps.pop(node.data, None)
+        return list(state.values())
+
     def value(self, node: Scalar, operands: list[np.ndarray]) -> Any:
         if node.op == "const":
             return node.constant
         if node.op == "index":
             return integers.fold(node.data, self.variable, _ARRAY_CALLS)
+        if node.op == "item":
+            return operands[0][node.data]
         if node.op == "load":
             return self.read(node, operands[0], operands[1:])
         if node.op == "checked":
@@ -107,9 +130,9 @@ class Grid:
             return view
         index = self.locate(node.data, index)
         for position, extent in zip(index, array.shape, strict=True):
-            if (outside := (position < 0) | (position >= extent)).any() and (outside & guard).any():
-                if 0 not in self.extents.values():
-                    raise InvalidGraph(f"the read {node} leaves its buffer, whose shape is {array.shape}")
+            outside = (position < 0) | (position >= extent)
+            if outside.any() and (outside & guard).any() and 0 not in self.extents.values():
+                raise InvalidGraph(f"the read {node} leaves its buffer, whose shape is {array.shape}")
         if array.size == 0:
             return np.zeros(np.broadcast_shapes(guard.shape, *(position.shape for position in index)), array.dtype)
         picked = array[tuple(np.clip(position, 0, n - 1) for position, n in zip(index, array.shape, strict=True))]
@@ -120,7 +143,10 @@ class Grid:
         places = [*(self.kernel.axes if buffer in self.kernel.locals else ()), *(each.integer for each in index)]
         dimensions = []
         for place, extent in zip(places, self.memory[buffer].shape, strict=True):
-            if (self.extents[place] if isinstance(place, Axis) else 1 if place == 0 else None) != extent:
+            if (
+                place in self.steps
+                or (self.extents[place] if isinstance(place, Axis) else 1 if place == 0 else None) != extent
+            ):
                 return None
             if isinstance(place, Axis) and extent != 1:
                 dimensions.append(self.axes.index(place))
@@ -167,9 +193,8 @@ class Grid:
             self.spread(array.squeeze(), dimensions)[...] = value
             return
         # Flat and in order, so that the last of several writes to one element wins.
-        places = tuple(
-            np.broadcast_to(each, shape).ravel() for each in [np.int64(0), *self.locate(store.buffer, index)]
-        )
+        located = [np.zeros((), int), *self.locate(store.buffer, index)]
+        places = tuple(np.broadcast_to(each, shape).ravel() for each in located)
         if scatters and store.combine:
             COMBINERS[store.combine].at(array[None], places, value.ravel())
         else:

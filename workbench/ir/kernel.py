@@ -72,13 +72,18 @@ class Stage:
         return [node for node in self.body if node.op == "reduce"]
 
     @cached_property
+    def bound_axes(self) -> tuple[Axis, ...]:
+        """Those of its reductions and loops."""
+        return tuple(dict.fromkeys(axis for node in self.body for axis in node.bound_axes))
+
+    @cached_property
     def outermost_reductions(self) -> list[Scalar]:
         roots = (root for each in self.stores for root in each.roots)
-        return [node for node in walk(roots, lambda node: node.op != "reduce") if node.op == "reduce"]
+        return [node for node in walk(roots, lambda node: not node.bound_axes) if node.op == "reduce"]
 
     @cached_property
     def scopes(self) -> list[tuple[Scalar, tuple[Axis, ...]]]:
-        """Each node, with the reduction axes around it. What they do not change is computed before."""
+        """Each node, with the axes of the reductions and loops around it. What they leave alone is outside."""
         found: dict[tuple[Scalar, tuple[Axis, ...]], None] = {}
         pending = [(root, tuple[Axis, ...]()) for each in self.stores for root in each.roots]
         while pending:
@@ -87,7 +92,7 @@ class Stage:
                 around = around[:-1]
             if (node, around) not in found:
                 found[node, around] = None
-                pending += [(arg, around + node.data[1] if node.op == "reduce" else around) for arg in node.args]
+                pending += [(arg, around + node.bound_axes) for arg in node.args]
         return list(found)
 
     @cached_property
@@ -196,7 +201,7 @@ class Kernel(Operator):
     @cached_property
     def all_axes(self) -> tuple[Axis, ...]:
         own = [axis for part in self.stages for axis in part.axes]
-        bound = [axis for node in self.body if node.op == "reduce" for axis in node.data[1]]
+        bound = [axis for part in self.stages for axis in part.bound_axes]
         return tuple(dict.fromkeys([*self.axes, *own, *bound]))
 
     @cached_property

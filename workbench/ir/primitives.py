@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.ir.types import DType, is_float, value_range
+from workbench.ir.types import DType, is_float, value_range, working_type
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ def _erf(values: Any) -> Any:
 
 
 LIBRARY_CALL_CYCLES = 200.0
+_FROM_THE_C_LIBRARY = "log log1p expm1 sin cos tan asin acos atan sinh cosh asinh acosh atanh"
 
 PRIMITIVES: dict[str, Primitive] = {
     "add": Primitive(2, np.add, infix="+"),
@@ -60,25 +61,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "exp": Primitive(1, np.exp, 6),
     "erf": Primitive(1, _erf, 9),
     "tanh": Primitive(1, np.tanh, 9),
-    **{
-        name: Primitive(1, getattr(np, name), LIBRARY_CALL_CYCLES)
-        for name in (
-            "log",
-            "log1p",
-            "expm1",
-            "sin",
-            "cos",
-            "tan",
-            "asin",
-            "acos",
-            "atan",
-            "sinh",
-            "cosh",
-            "asinh",
-            "acosh",
-            "atanh",
-        )
-    },
+    **{name: Primitive(1, getattr(np, name), LIBRARY_CALL_CYCLES) for name in _FROM_THE_C_LIBRARY.split()},
     "lt": Primitive(2, np.less, infix="<", compares=True),
     "le": Primitive(2, np.less_equal, infix="<=", compares=True),
     "eq": Primitive(2, np.equal, infix="==", compares=True),
@@ -107,4 +90,5 @@ def compute(op: str, dtype: DType, operands: list[Any]) -> np.ndarray:
     with np.errstate(all="ignore"):
         if op == "bitcast":
             return arrays[0].view(dtype)
+        arrays = [array.astype(working_type(array.dtype), copy=False) for array in arrays]
         return np.asarray(arrays[0] if op == "cast" else PRIMITIVES[op].compute(*arrays)).astype(dtype, copy=False)

@@ -12,6 +12,7 @@ sum(x[i] * x[i] for i < 8)
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
@@ -21,7 +22,7 @@ import numpy as np
 from workbench.errors import InvalidGraph
 from workbench.ir.integers import Axis, Expr, Int, axes_of
 from workbench.ir.primitives import PRIMITIVES
-from workbench.ir.types import BOOL, INT64, DType, Shape, TensorType, is_float
+from workbench.ir.types import BOOL, INT64, DType, Shape, TensorType, is_float, is_narrow, working_type
 
 Operand: TypeAlias = "Scalar | Expr | float | np.generic"
 
@@ -43,6 +44,9 @@ class Scalar:
     load      guard, *index         a `Buffer`         the element, or 0 where the guard is false
     checked   guard, position       an extent          the position, from the end if negative; outside is an error
     reduce    body                  (combiner, axes)   the body combined over the axes, in any order
+    loop      stop, *first, *next   an axis            none of its own; see `iterate`
+    carried   the loop's axis       a position         within a loop, that part of its state
+    item      a loop                a position         that part of the loop's final state
     ========= ===================== ================== ==========================================================
     """
 
@@ -60,8 +64,8 @@ class Scalar:
             node = object.__new__(cls)
             node.op, node.dtype, node.args, node.data = identity
             node.axes = axes_of(data) if op == "index" else frozenset().union(*(arg.axes for arg in args))
-            if op == "reduce":
-                node.axes = node.axes.difference(data[1])
+            if op in ("reduce", "loop"):
+                node.axes = node.axes.difference(node.bound_axes)
             node = _interned.setdefault(identity, node)
         return node
 
@@ -102,6 +106,10 @@ class Scalar:
         if self.op == "const" and self.dtype == INT64:
             return int.from_bytes(self.data, "little", signed=True)
         return self.data if self.op == "index" else None
+
+    @property
+    def bound_axes(self) -> tuple[Axis, ...]:
+        return self.data[1] if self.op == "reduce" else (self.data,) if self.op == "loop" else ()
 
     @property
     def guard(self) -> Scalar:
@@ -179,7 +187,65 @@ def checked(position: Scalar, extent: Int, guard: Scalar = TRUE) -> Scalar:
 def reduce(combiner: str, axes: Iterable[Int], body: Scalar) -> Scalar:
     """Combine `body` over the axes. An axis of extent 1 may be given as the constant that replaced it."""
     bound = tuple(axis for axis in axes if isinstance(axis, Axis))
+    if bound and is_narrow(body.dtype):
+        wide = widened(body.args[0]) * widened(body.args[1]) if body.op == "mul" else widened(body)
+        return reduce(combiner, bound, wide).cast(body.dtype)
     return Scalar("reduce", body.dtype, (body,), (combiner, bound)) if bound else body
+
+
+def widened(value: Scalar) -> Scalar:
+    """A narrow type, such as float16, as float32 or int32. Any other stays as it is."""
+    return value.cast(working_type(value.dtype))
+
+
+_nesting: ContextVar[int] = ContextVar("nesting", default=0)
+
+
+def iterate(
+    count: Int,
+    first: Sequence[Scalar],
+    step: Callable[..., Sequence[Scalar]],
+    until: Callable[..., Scalar] | None = None,
+) -> tuple[Scalar, ...]:
+    """The state after `state = step(axis, *state)` has run `count` times, or until `until(*state)` holds before one.
+
+    >>> (total,) = iterate(10, [const(0, INT64)], lambda i, total: [total + i], until=lambda total: total > 20)
+    >>> total
+    iterate(state0 = 0; until 20 < state0; state0 = state0 + step for step < 10)[0]
+    """
+    depth = _nesting.get()
+    axis = Axis(f"step{depth or ''}", count)
+    state = [Scalar("carried", value.dtype, (as_scalar(axis),), place) for place, value in enumerate(first)]
+    token = _nesting.set(depth + 1)
+    try:
+        stop, following = until(*state) if until else FALSE, list(step(axis, *state))
+    finally:
+        _nesting.reset(token)
+    if stop.dtype != BOOL or [value.dtype for value in following] != [value.dtype for value in first]:
+        raise InvalidGraph("a loop's step must keep the types of its state, and its stop condition must be boolean")
+
+    def guarded(node: Scalar) -> Scalar:
+        # An element that has stopped may wait for its neighbours; it must not go on reading.
+        reads = node.op in ("load", "checked") and axis in node.axes and stop is not FALSE
+        return node.with_args([all_of([~stop, node.guard]), *node.index]) if reads else node
+
+    loop = Scalar("loop", BOOL, (stop, *first, *(rewrite(value, guarded) for value in following)), axis)
+    return tuple(Scalar("item", value.dtype, (loop,), place) for place, value in enumerate(first))
+
+
+def loop_parts(loop: Scalar) -> tuple[Scalar, list[tuple[Scalar, Scalar, Scalar]]]:
+    """The stop condition, and `(carried, first, next)` for each part of the state."""
+    stop, *values = loop.args
+    pairs = zip(values[: len(values) // 2], values[len(values) // 2 :], strict=True)
+    return stop, [
+        (Scalar("carried", first.dtype, (as_scalar(loop.data),), place), first, following)
+        for place, (first, following) in enumerate(pairs)
+    ]
+
+
+def invariants(binder: Scalar) -> list[Scalar]:
+    """The largest parts of a reduction or a loop that can be computed before it."""
+    return [node for node in walk(binder.args, lambda node: not node.axes <= binder.axes) if node.axes <= binder.axes]
 
 
 @dataclass(frozen=True)

@@ -74,8 +74,8 @@ def _as_integers(op: str, operands: list[Int]) -> Scalar | None:
         margin = right - left - int(op == "lt")
         return TRUE if is_nonnegative(margin) else FALSE if is_nonnegative(-1 - margin) else None
     elif op in ("eq", "ne"):
-        if left == right or is_nonnegative(left - right - 1) or is_nonnegative(right - left - 1):
-            return const((left == right) == (op == "eq"), BOOL)
+        decided = left == right or is_nonnegative(left - right - 1) or is_nonnegative(right - left - 1)
+        return const((left == right) == (op == "eq"), BOOL) if decided else None
     return None
 
 
@@ -126,7 +126,7 @@ def substitute(root: Scalar, replacements: Mapping[Any, Int | Scalar]) -> Scalar
             combiner, axes = node.data
             bound = [integers.substitute(axis, affine) for axis in axes]
             return reduce(combiner, [axis for axis in bound if isinstance(axis, Axis)], node.args[0])
-        if node.op == "checked":
+        if node.op in ("checked", "loop"):
             node = Scalar(node.op, node.dtype, node.args, integers.substitute(node.data, affine))
         return simplify_node(node)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -21,12 +22,27 @@ FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 
 
+_NATIVE = frozenset(map(np.dtype, ["i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8"]))
+
+
+@cache
 def is_float(dtype: DType) -> bool:
     return "float" in dtype.name
 
 
+@cache
 def is_integer(dtype: DType) -> bool:
     return "int" in dtype.name
+
+
+def is_narrow(dtype: DType) -> bool:
+    """Whether this is a number type for storage only, such as float16 or int4. Each takes at least a byte."""
+    return dtype not in _NATIVE and dtype.itemsize <= 2 and (is_float(dtype) or is_integer(dtype))
+
+
+def working_type(dtype: DType) -> DType:
+    """The type that arithmetic on `dtype` runs in, before its result is rounded back."""
+    return dtype if not is_narrow(dtype) else FLOAT32 if is_float(dtype) else INT32
 
 
 def value_range(dtype: DType) -> tuple[Any, Any]:

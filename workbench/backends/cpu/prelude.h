@@ -57,6 +57,12 @@ INLINE i64 index_signed_pow(i64 base, i64 exponent) {
     typedef i32 flagx##N __attribute__((vector_size(4 * N)));                                   \
     INLINE flagx##N lanes_flagx##N(void) { return (flagx##N){__VA_ARGS__}; }                    \
     INLINE flagx##N first_flagx##N(i64 count) { return lanes_flagx##N() < (i32)index_min(count, N); } \
+    INLINE int all_flagx##N(flagx##N flags, i64 count) {                                        \
+        const flagx##N unmet = ~flags & first_flagx##N(count);                                  \
+        i32 any = 0;                                                                            \
+        for (int l = 0; l < N; l++) any |= unmet[l];                                            \
+        return !any;                                                                            \
+    }                                                                                           \
     INLINE flagx##N splat_flagx##N(flag x) { return (flagx##N){0} - (i32)x; }                   \
     INLINE flagx##N select_flagx##N(flagx##N mask, flagx##N a, flagx##N b) { return (mask & a) | (~mask & b); }
 
@@ -85,4 +91,17 @@ INLINE i64 index_signed_pow(i64 base, i64 exponent) {
         if (__builtin_expect(count >= N, 1)) return store_##T##x##N(to, value);                 \
         const flagx##N mask = first_flagx##N(count);                                            \
         MASKED_STORE(T, N, to, value, mask);                                                    \
+    }
+
+#define UNPARENTHESIZED(...) __VA_ARGS__
+#define DEFINE_TRANSPOSE(V, N, low, high)                                                       \
+    INLINE void transpose_##V(V *tile) {                                                        \
+        UNROLL for (int round = 1; round < N; round *= 2) {                                     \
+            V mixed[N];                                                                         \
+            UNROLL for (int k = 0; k < N / 2; k++) {                                            \
+                mixed[2 * k] = __builtin_shufflevector(tile[k], tile[k + N / 2], UNPARENTHESIZED low); \
+                mixed[2 * k + 1] = __builtin_shufflevector(tile[k], tile[k + N / 2], UNPARENTHESIZED high); \
+            }                                                                                   \
+            UNROLL for (int k = 0; k < N; k++) tile[k] = mixed[k];                              \
+        }                                                                                       \
     }

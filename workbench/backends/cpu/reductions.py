@@ -16,7 +16,19 @@ from workbench.ir import Axis, Int, Scalar
 from workbench.ir.integers import Call, calls_of, ceil_div, is_nonnegative, minimum, product
 from workbench.ir.kernel import loop_over
 from workbench.ir.primitives import identity_of
-from workbench.ir.scalar import TRUE, apply, as_scalar, const, loads, select, walk
+from workbench.ir.scalar import (
+    FALSE,
+    TRUE,
+    apply,
+    as_scalar,
+    const,
+    invariants,
+    loads,
+    loop_parts,
+    rewrite,
+    select,
+    walk,
+)
 from workbench.ir.simplify import substitute
 from workbench.ir.types import BOOL, FLOAT32, FLOAT64, INT32
 
@@ -84,7 +96,41 @@ class ReductionPrinter(VectorPrinter):
             return apply("fma", *body.args, accumulator)
         return apply(combiner, accumulator, body)
 
+    def iteration(self, node: Scalar) -> str:
+        """The lanes go on together until all have stopped; those that have keep their state."""
+        (stop, parts), vector = loop_parts(node), self.is_vector(node)
+        for part in invariants(node):
+            self.value(part)
+        state = {}
+        for place, (carried, first, _) in enumerate(parts):
+            state[carried] = self.variable(self.code.name("state"), first.dtype, vector=vector)
+            self.code.line(f"{self.type_of(state[carried])} {state[carried].data};")
+            self.assign(state[carried], first)
+            self.names[Scalar("item", first.dtype, (node,), place)] = state[carried].data
+        stop, *following = (
+            rewrite(root, lambda part: state.get(part, part)) for root in (stop, *(p[2] for p in parts))
+        )
+        with self.loop(node.data, node.data.extent):
+            if self.is_vector(stop):
+                in_use = self.lanes if self.active is None else self.integer(self.active)
+                self.code.line(f"if (all_{self.type_of(stop)}({self.value(stop)}, {in_use})) break;")
+                following = [select(stop, old, new) for old, new in zip(state.values(), following, strict=True)]
+            elif stop is not FALSE:
+                self.code.line(f"if ({self.value(stop)}) break;")
+            # All are computed before any is assigned, since each may read the others.
+            ready = [
+                self.declare("next", self.type_of(old), self.vector(new) if vector else self.value(new))
+                for old, new in zip(state.values(), following, strict=True)
+            ]
+            for old, new_name in zip(state.values(), ready, strict=True):
+                self.code.line(f"{old.data} = {new_name};")
+        return ""
+
     def reduction(self, node: Scalar) -> str:
+        # The C compiler moves plain operations out of a loop, but not another loop.
+        for part in invariants(node):
+            if any(each.bound_axes for each in walk([part])):
+                self.value(part)
         along = [axis for axis in node.data[1] if axis.name == self.lane_reduction]
         if along and self.lane not in node.axes and self.lane not in self.names:
             return self.along_lanes(node, along[0])
@@ -142,29 +188,34 @@ class ReductionPrinter(VectorPrinter):
                 self.names[call] = self.row_table("i64 ", "digit", block, partial(self.call, call))
 
     def hoist_pointers(self, body: Scalar, inner: Axis, block: Block) -> dict[Scalar, tuple[str, Int]]:
-        """Take padding out of the innermost loop: a row that lies in the padding reads from a run of zeros."""
+        """Find where each row starts before the innermost loop. A row in the padding reads from a run of zeros."""
         pointers = {}
-        for load in loads(body):
+        for load in loads(body) if block.row else ():
             step = stride(load.index[0], inner)
             known = all(axis in (block.row, inner) or axis in self.names for axis in load.axes)
             if (
-                load.guard is TRUE
+                not known
+                or step is None
                 or block.row not in load.axes
                 or inner in load.guard.axes
-                or not known
                 or load.dtype == BOOL
             ):
                 continue
-            if isinstance(step, int) and isinstance(inner.extent, int) and 0 < step * inner.extent <= _MOST_ZEROS:
-                kind, zeros = c_type(load.dtype), self.code.name("zeros")
-                self.code.line(f"static {kind} {zeros}[{step * inner.extent}];")
-
-                def entry(load: Scalar = load, zeros: str = zeros) -> str:
-                    start = self.address(substitute(load.index[0], {inner: 0}))
-                    return f"{self.value(load.guard)} ? {self.names[load.data]} + {start} : {zeros}"
-
-                pointers[load] = self.row_table(f"const {kind} *", f"{load.data.name}_row", block, entry), step * inner
+            kind, zeros, length = c_type(load.dtype), None, step * inner.extent
+            if load.guard is not TRUE:
+                if not isinstance(length, int) or not 0 < length <= _MOST_ZEROS:
+                    continue
+                zeros = self.code.name("zeros")
+                self.code.line(f"static {kind} {zeros}[{length}];")
+            elif isinstance(stride(load.index[0], block.row or inner), int):
+                continue  # rows a constant apart need only one pointer
+            entry = partial(self.row_start, load, inner, zeros)
+            pointers[load] = self.row_table(f"const {kind} *", f"{load.data.name}_row", block, entry), step * inner
         return pointers
+
+    def row_start(self, load: Scalar, inner: Axis, zeros: str | None) -> str:
+        start = f"{self.names[load.data]} + {self.address(substitute(load.index[0], {inner: 0}))}"
+        return f"{self.value(load.guard)} ? {start} : {zeros}" if zeros else start
 
     def along_lanes(self, node: Scalar, axis: Axis) -> str:
         """Whole groups of vectors, then the rest under a mask, then across the lanes."""

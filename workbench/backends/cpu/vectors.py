@@ -55,7 +55,7 @@ class VectorPrinter(ScalarPrinter):
         elements = {
             node: f"({text}[%s] != 0)" if node.dtype == BOOL else f"{text}[%s]"
             for node, text in self.names.items()
-            if isinstance(node, Scalar) and self.is_vector(node)
+            if isinstance(node, Scalar) and self.is_vector(node) and node.op != "loop"
         }
         count = (
             self.lanes
@@ -76,8 +76,9 @@ class VectorPrinter(ScalarPrinter):
     def compute(self, node: Scalar) -> str:
         if node.op == "variable":
             by_lane = node.args and not self.is_vector(node)
-            return f"{node.data}[{self.names[self.lane]}]" if by_lane else node.data
-        if not self.is_vector(node) or node.op == "reduce":
+            element = f"({node.data}[{self.names.get(self.lane)}]{' != 0' * (node.dtype == BOOL)})"
+            return element if by_lane else node.data
+        if not self.is_vector(node) or node.op in ("reduce", "loop"):
             return super().compute(node)
         text = self.vector_load(node) if node.op == "load" else self.vector_operation(node)
         if text is None:
