@@ -15,12 +15,12 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any, TypeAlias
-from weakref import WeakValueDictionary
+
+from workbench.ir import interning
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Sizes: TypeAlias = Mapping[str, int]
 
-_interned: WeakValueDictionary[object, Any] = WeakValueDictionary()
 _remember = lru_cache(maxsize=1 << 16)
 
 
@@ -74,11 +74,11 @@ class Atom(Expr):
 
     @classmethod
     def _intern(cls, identity: tuple[object, ...], **fields: object) -> Any:
-        if (atom := _interned.get((cls, identity))) is None:
+        if (atom := interning.find((cls, identity))) is None:
             atom = object.__new__(cls)
             vars(atom).update(fields, terms={(atom,): 1}, identity=identity)
             atom._complete()
-            atom = _interned.setdefault((cls, identity), atom)
+            atom = interning.share((cls, identity), atom)
         return atom
 
     def _complete(self) -> None:
@@ -182,13 +182,13 @@ def _polynomial(terms: Mapping[Monomial, int]) -> Int:
         if len(monomial) == coefficient == 1:
             return monomial[0]
     identity = frozenset(kept.items())
-    if (expr := _interned.get(identity)) is None:
+    if (expr := interning.find(identity)) is None:
         expr = Expr()
         expr.terms = dict(sorted(kept.items(), key=lambda term: (-len(term[0]), _rank(term[0]))))
         expr.axes = frozenset().union(*(atom.axes for monomial in kept for atom in monomial))
         expr.symbols = frozenset().union(*(atom.symbols for monomial in kept for atom in monomial))
         expr.order = "+".join(f"{c}*{'*'.join(_rank(monomial)[1])}" for monomial, c in expr.terms.items())
-        expr = _interned.setdefault(identity, expr)
+        expr = interning.share(identity, expr)
     return expr
 
 

@@ -38,7 +38,7 @@ def _erf(values: Any) -> Any:
 
 
 LIBRARY_CALL_CYCLES = 200.0
-_FROM_THE_C_LIBRARY = "log log1p expm1 sin cos tan asin acos atan sinh cosh asinh acosh atanh"
+_FROM_THE_C_LIBRARY = "log log2 log10 log1p exp2 expm1 cbrt sin cos tan asin acos atan sinh cosh asinh acosh atanh"
 
 PRIMITIVES: dict[str, Primitive] = {
     "add": Primitive(2, np.add, infix="+"),
@@ -62,6 +62,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "erf": Primitive(1, _erf, 9),
     "tanh": Primitive(1, np.tanh, 9),
     **{name: Primitive(1, getattr(np, name), LIBRARY_CALL_CYCLES) for name in _FROM_THE_C_LIBRARY.split()},
+    **{name: Primitive(2, getattr(np, name), LIBRARY_CALL_CYCLES) for name in ("atan2", "hypot")},
     "lt": Primitive(2, np.less, infix="<", compares=True),
     "le": Primitive(2, np.less_equal, infix="<=", compares=True),
     "eq": Primitive(2, np.equal, infix="==", compares=True),

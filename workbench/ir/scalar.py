@@ -15,18 +15,16 @@ from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeAlias
-from weakref import WeakValueDictionary
 
 import numpy as np
 
 from workbench.errors import InvalidGraph
+from workbench.ir import interning
 from workbench.ir.integers import Axis, Expr, Int, axes_of
 from workbench.ir.primitives import PRIMITIVES
 from workbench.ir.types import BOOL, INT64, DType, Shape, TensorType, is_float, is_narrow, working_type
 
 Operand: TypeAlias = "Scalar | Expr | float | np.generic"
-
-_interned: WeakValueDictionary[object, Scalar] = WeakValueDictionary()
 
 
 def _operator(op: str, *, swapped: bool = False) -> Callable[[Scalar, Operand], Scalar]:
@@ -60,13 +58,13 @@ class Scalar:
 
     def __new__(cls, op: str, dtype: DType, args: tuple[Scalar, ...] = (), data: Any = None) -> Scalar:
         identity = (op, dtype, args, data)
-        if (node := _interned.get(identity)) is None:
+        if (node := interning.find(identity)) is None:
             node = object.__new__(cls)
             node.op, node.dtype, node.args, node.data = identity
             node.axes = axes_of(data) if op == "index" else frozenset().union(*(arg.axes for arg in args))
             if op in ("reduce", "loop"):
                 node.axes = node.axes.difference(node.bound_axes)
-            node = _interned.setdefault(identity, node)
+            node = interning.share(identity, node)
         return node
 
     __add__, __radd__ = _operator("add"), _operator("add", swapped=True)

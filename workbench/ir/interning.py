@@ -1,0 +1,22 @@
+"""One object for each distinct expression, so that equality is identity."""
+
+import os
+import threading
+from collections.abc import Hashable
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+Item = TypeVar("Item")
+
+_objects: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+# Widgets edit graphs from other threads than cells do.
+_lock = threading.RLock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+find = _objects.get
+
+
+def share(identity: Hashable, candidate: Item) -> Item:
+    """`candidate`, unless another thread has made its twin first."""
+    with _lock:
+        return _objects.setdefault(identity, candidate)
