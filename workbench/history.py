@@ -37,6 +37,16 @@ class Version:
 VersionKey: TypeAlias = int | str | Version
 
 
+@dataclass(frozen=True)
+class Step:
+    """A version that is not yet in the history."""
+
+    graph: Graph
+    transform: Transform
+    title: str
+    target: str | None = None
+
+
 class History:
     """Versions in the order of their making. `history[number]` or `history[name]` is one of them."""
 
@@ -86,11 +96,18 @@ class History:
             raise InputError(f"a version's name must be some text, not {name!r}")
         self._names[name] = version
 
-    def add(
-        self, graph: Graph, transform: Transform, title: str, sizes: Sizes | None = None, target: str | None = None
-    ) -> None:
+    def suiting(self, target: str) -> Version:
+        """The last version on the way to the current one that holds no step for another target."""
+        for version in self.path:
+            if version.parent and version.target not in (None, target):
+                return version.parent
+        return self.current
+
+    def add(self, step: Step, sizes: Sizes) -> None:
         """Make a child of the current version, and move to it."""
-        version = Version(len(self), graph, title, self.current, transform, tuple((sizes or {}).items()), target)
+        version = Version(
+            len(self), step.graph, step.title, self.current, step.transform, tuple(sizes.items()), step.target
+        )
         self._versions.append(version)
         self.last_child[self.current] = version
         self.current = version

@@ -1,46 +1,50 @@
 """The workspace: a graph, its history, and everything that can be done with them."""
 
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from functools import cached_property, lru_cache, partial
-from typing import Any, Protocol
-
-import numpy as np
+from typing import Any, Self
 
 from workbench.analysis.cost import Cost
 from workbench.analysis.diff import Diff
 from workbench.analysis.machine import Machine, Setting, stock_machine
 from workbench.analysis.sizes import typical_sizes
-from workbench.backends.profile import Profile, profile
-from workbench.backends.program import Feed, Program, made_up_inputs
+from workbench.backends.calling import Signature
+from workbench.backends.profile import Comparison, Profile, profile
+from workbench.backends.program import Arrays, Feed, Program, made_up_inputs
 from workbench.backends.targets import TARGETS
 from workbench.errors import InputError, WorkbenchError
-from workbench.history import History, Version, VersionKey
-from workbench.ir import Graph, Sizes, verify
+from workbench.history import History, Step, Version, VersionKey
+from workbench.ir import Graph, Node, Sizes, verify
 from workbench.ir.graph import close_match
+from workbench.saving import archive
+from workbench.saving.files import PathLike
+from workbench.saving.recipes import Recipe, Replay, replay
 from workbench.saving.script import Script, script
-from workbench.transforms import Draft, Transform
-from workbench.transforms.recipe import RECIPES
+from workbench.transforms import Draft, EveryRepeat, Transform
+from workbench.transforms.base import KINDS
+from workbench.transforms.recipe import ANY_TARGET, Passes, passes, recipe
 from workbench.transforms.suggestions import Suggestion, Suggestions, suggest
 from workbench.tuning.calibration import host_machine
+from workbench.tuning.cutout import cut_out, select_nodes
 from workbench.tuning.verification import Verification, verify_steps
 from workbench.units import counted
 
 _REMEMBERED = 32
+THIS_MACHINE = "host"
 
 
-def _for_target(table: Mapping[str, Any], target: str) -> Any:
-    if target not in table:
-        raise InputError(f"there is no target {target!r} (there are {', '.join(table)}){close_match(target, table)}")
-    return table[target]
-
-
-class Signature(Protocol):
-    def wrap(self, program: Program) -> Program: ...
+def _as_transform(step: Transform | Suggestion) -> Transform:
+    transform = step.transform if isinstance(step, Suggestion) else step
+    if not isinstance(transform, Transform):
+        hint = f"; Everywhere({step.__name__}) applies it wherever it helps" if isinstance(step, type) else ""
+        raise InputError(f"expected a transformation or a suggestion, not {step!r}{hint}")
+    return transform
 
 
 class Workspace:
     """A graph under transformation. `sizes` are typical values for estimates and schedules; the graph stays symbolic.
+
+    A version is given by its number, its name, or as `ws.history` holds it. A call that fails changes nothing.
 
     >>> import workbench as wb
     >>> ws = wb.example("encoder", machine="avx512-2core")
@@ -64,13 +68,18 @@ class Workspace:
         self.name = name
         self.signature = signature  # how a traced function is called
         self.history = History(graph)
-        self._sizes = typical_sizes(graph, sizes or {})
-        self._machine = stock_machine(machine) if isinstance(machine, str) else machine
+        self.inputs: Arrays | None = None  # real ones, as a cutout has, for the calls that are given no feed
         self.profiles: dict[tuple[int, str], Profile] = {}  # the latest for each version number and target
+        self._sizes = typical_sizes(graph, sizes or {})
+        self._machine = machine if machine != THIS_MACHINE else None
+        if isinstance(self._machine, str):
+            self._machine = stock_machine(self._machine)
         self._observers: list[Callable[[], None]] = []
         self._cost = lru_cache(_REMEMBERED)(Cost)
-        self._suggest = lru_cache(_REMEMBERED)(suggest)
+        self._suggest = lru_cache(_REMEMBERED)(lambda graph, setting, kinds: suggest(graph, setting))
         self._compiled: tuple[object, Program] | None = None
+
+    # What is being looked at
 
     @property
     def graph(self) -> Graph:
@@ -89,15 +98,15 @@ class Workspace:
 
     @cached_property
     def machine(self) -> Machine:
-        """The stock machine that was asked for, or else this one, measured on first use."""
-        return self._machine or host_machine()
+        """The machine that was asked for or saved, or else this one, measured on first use."""
+        return self._machine if isinstance(self._machine, Machine) else host_machine()
 
     @property
     def setting(self) -> Setting:
         return Setting.of(self._sizes, self.machine)
 
     def observe(self, callback: Callable[[], None]) -> None:
-        """Call `callback` after each change of version or sizes, and each new profile."""
+        """Call `callback` after each change of version, names or sizes, and each new profile."""
         self._observers.append(callback)
 
     def _notify(self) -> None:
@@ -106,6 +115,8 @@ class Workspace:
 
     def _version(self, version: VersionKey | None) -> Version:
         return self.history.current if version is None else self.history[version]
+
+    # Estimates
 
     def cost(self, version: VersionKey | None = None) -> Cost:
         """Bytes, flops, peak memory and predicted time of the current version, or of another."""
@@ -120,42 +131,70 @@ class Workspace:
 
     def suggest(self, most: int | None = 10) -> Suggestions:
         """The steps that are predicted to save the most time, best first."""
-        return Suggestions(self._suggest(self.graph, self.setting)[:most])
+        return Suggestions(self._suggest(self.graph, self.setting, tuple(KINDS.values()))[:most])
 
-    def _step(self, step: Transform | Suggestion) -> tuple[Graph, Transform, str]:
-        transform = step.transform if isinstance(step, Suggestion) else step
-        if not isinstance(transform, Transform):
-            hint = f"; Everywhere({step.__name__}) applies it wherever it helps" if isinstance(step, type) else ""
-            raise InputError(f"expected a transformation or a suggestion, not {step!r}{hint}")
-        graph = transform.apply(self.graph, self.setting)
-        return graph, transform, transform.describe(Draft(self.graph, self.setting))
+    # Steps
 
-    def preview(self, step: Transform | Suggestion) -> Diff:
+    def _attempt(self, step: Transform | Suggestion, repeats: bool) -> Step:
+        transform = EveryRepeat(_as_transform(step)) if repeats else _as_transform(step)
+        graph, title = transform.attempt(self.graph, self.setting)
+        return Step(graph, transform, title)
+
+    def _commit(self, base: Version, steps: list[Step], title: str) -> Diff:
+        """Add steps to the history. The costs come first, so that a step which has none changes nothing."""
+        diff = Diff(self.cost(), self._cost(steps[-1].graph if steps else base.graph, self.setting), title)
+        self.history.move_to(base)
+        for step in steps:
+            self.history.add(step, self._sizes)
+        self._notify()
+        return diff
+
+    def preview(self, step: Transform | Suggestion, *, repeats: bool = False) -> Diff:
         """What a step would do. Nothing changes."""
-        graph, _, title = self._step(step)
-        return Diff(self.cost(), self._cost(graph, self.setting), title)
+        made = self._attempt(step, repeats)
+        return Diff(self.cost(), self._cost(made.graph, self.setting), made.title)
 
-    def apply(self, step: Transform | Suggestion) -> Diff:
-        """Make a new version. If the step refuses or fails, nothing changes."""
-        self.history.add(*self._step(step), self._sizes)
-        self._notify()
-        return self.diff()
+    def apply(self, step: Transform | Suggestion, *, repeats: bool = False) -> Diff:
+        """Make a new version. With `repeats`, the step is taken at every repeat of its layer."""
+        made = self._attempt(step, repeats)
+        return self._commit(self.history.current, [made], made.title)
 
-    def optimize(self, target: str = "cpu") -> Diff:
-        """Apply the automatic recipe, as ordinary steps in the history."""
-        start = self.history.current
-        for transform in _for_target(RECIPES, target):
-            if transform.applies(Draft(self.graph, self.setting)):
-                self.history.add(*self._step(transform), self._sizes)
-        self._notify()
-        return Diff(self.cost(start), self.cost(), f"Optimize for {target}")
+    def passes(self, target: str = "cpu") -> Passes:
+        """What `optimize` tries, in order."""
+        return passes(target)
+
+    def optimize(self, target: str = "cpu", *, skip: str | type | Iterable[str | type] = ()) -> Diff:
+        """Apply the automatic recipe, less the passes in `skip`, as ordinary steps in the history.
+
+        After an `optimize` for another target, it branches from the last version that suits any target.
+        """
+        base, steps = self.history.suiting(target), list[Step]()
+        for transform in recipe(target, skip):
+            graph = steps[-1].graph if steps else base.graph
+            if transform.applies(Draft(graph, self.setting)):
+                graph, title = transform.attempt(graph, self.setting)
+                steps.append(Step(graph, transform, title, None if transform in ANY_TARGET else target))
+        branch = "" if base is self.history.current else f", from version {base.number}"
+        return self._commit(base, steps, f"Optimize for {target}{branch}")
+
+    def recipe(self, version: VersionKey | None = None) -> Recipe:
+        """The steps from the first version to the current one (or to another), for `replay` on another model."""
+        return Recipe(each.transform for each in self._version(version).path if each.transform)
+
+    def replay(self, steps: Iterable[Transform | Suggestion]) -> Replay:
+        """Take those of the steps that apply to this model, and report the others with their reasons."""
+        if not isinstance(steps, Iterable):
+            raise InputError(f"expected a list of steps, such as another workspace's recipe(), not {steps!r}")
+        taken, skipped = replay(list(map(_as_transform, steps)), self.graph, self.setting)
+        diff = self._commit(self.history.current, taken, "Replay")
+        return Replay(tuple(step.transform for step in taken), tuple(skipped), diff)
+
+    # The history
 
     def checkout(self, version: VersionKey) -> Diff:
         """Make another version the current one."""
-        start = self.history.current
-        self.history.move_to(self.history[version])
-        self._notify()
-        return self.diff(start)
+        chosen = self.history[version]
+        return self._commit(chosen, [], self.diff(self.history.current, chosen).title)
 
     def undo(self) -> Diff:
         if (parent := self.history.current.parent) is None:
@@ -168,24 +207,34 @@ class Workspace:
         return self.checkout(child)
 
     def name_version(self, name: str, version: VersionKey | None = None) -> None:
-        """Name the current version, or another. The name then serves wherever a version's number does."""
+        """Name the current version, or another. A name that is in use moves."""
         self.history.name(name, self._version(version))
         self._notify()
 
-    def script(self, version: VersionKey | None = None) -> Script:
-        """The steps from the first version to the current one (or to another), as Python that acts on `ws`."""
-        return script(self._version(version).path[1:], self._sizes, self.history.names)
+    # Running
 
     def _program(self, graph: Graph, target: str, threads: int | None) -> Program:
-        key = (graph, target, threads, self.setting)
-        if self._compiled is None or self._compiled[0] != key:
-            self._compiled = key, _for_target(TARGETS, target)(graph, self.setting, threads)
-        return self._compiled[1]
+        if target not in TARGETS:
+            known = ", ".join(TARGETS)
+            raise InputError(f"there is no target {target!r} (there are {known}){close_match(target, TARGETS)}")
+        key, compiled = (graph, target, threads, self.setting), self._compiled
+        if compiled is None or compiled[0] != key:
+            compiled = self._compiled = key, TARGETS[target](graph, self.setting, threads)
+        return compiled[1]
 
     def compile(self, target: str = "cpu", *, threads: int | None = None) -> Program:
         """Exactly the current version, for all values of the symbolic sizes. By default it uses every core."""
         program = self._program(self.graph, target, threads)
         return self.signature.wrap(program) if self.signature else program
+
+    def _example_inputs(self, graph: Graph) -> Arrays:
+        if self.inputs is None:
+            return made_up_inputs(graph, self._sizes)
+        return {name: array.copy() for name, array in self.inputs.items() if name in graph.inputs}
+
+    def example_inputs(self) -> Arrays:
+        """The real `inputs`, if there are any; or else valid ones of the typical sizes, good for timing."""
+        return self._example_inputs(self.graph)
 
     def verify(
         self,
@@ -200,30 +249,82 @@ class Workspace:
         After a mismatch it bisects the history to the first step and the first value at fault. `tolerance` is a
         relative L2 error, by default 1e-4. Without a `feed`, inputs of the typical sizes are made up.
         """
-        self._program(self.graph, target, threads)  # a wrong target or a missing compiler is no step's fault
-        compile_ = partial(self._program, target=target, threads=threads)
-        return verify_steps(self.history.path, feed, self._sizes, compile_, target, tolerance)
+        path, compile_ = self.history.path, partial(self._program, target=target, threads=threads)
+        compile_(path[-1].graph)  # a wrong target or a missing compiler is no step's fault
+        return verify_steps(path, self.inputs if feed is None else feed, self._sizes, compile_, target, tolerance)
 
-    def example_inputs(self) -> dict[str, np.ndarray]:
-        """Valid inputs of the typical sizes, good for timing."""
-        return made_up_inputs(self.graph, self._sizes)
+    def _measure(
+        self, versions: list[Version], feed: Feed | None, target: str, threads: int | None, runs: int | None
+    ) -> list[Profile]:
+        programs = [self._program(version.graph, target, threads) for version in versions]
+        feed = self._example_inputs(versions[-1].graph) if feed is None else feed
+        measured = profile(programs, feed, self.machine.on_cores(threads) if threads else self.machine, runs)
+        self.profiles |= {(version.number, target): each for version, each in zip(versions, measured, strict=True)}
+        self._notify()
+        return measured
 
     def profile(
         self, feed: Feed | None = None, target: str = "cpu", *, threads: int | None = None, runs: int | None = None
     ) -> Profile:
         """Measure each kernel of the current version, on `feed` or on made-up inputs."""
-        program = self._program(self.graph, target, threads)
-        setting = Setting.of(self._sizes, self.machine.on_cores(threads) if threads else self.machine)
-        measured = profile(program, self.example_inputs() if feed is None else feed, setting, runs)
-        self.profiles[self.history.current.number, target] = measured
-        self._notify()
-        return measured
+        return self._measure([self.history.current], feed, target, threads, runs)[0]
 
-    def report(self, path: str | os.PathLike[str]) -> None:
+    def compare(
+        self,
+        *versions: VersionKey,
+        feed: Feed | None = None,
+        target: str = "cpu",
+        threads: int | None = None,
+        runs: int | None = None,
+    ) -> Comparison:
+        """Profile versions in turns, against the first one given. One version alone is compared with the current."""
+        keys = versions if len(versions) > 1 else (*(versions or [0]), self.history.current)
+        chosen = list(dict.fromkeys(self.history[key] for key in keys))
+        titles = (f"{each.number}: {', '.join(self.history.names_of(each)) or each.title}" for each in chosen)
+        return Comparison(zip(titles, self._measure(chosen, feed, target, threads, runs), strict=True))
+
+    def cutout(self, nodes: str | Node | Iterable[str | Node], feed: Feed | None = None, target: str = "cpu") -> Self:
+        """A workspace of just these nodes, or layers. Its `inputs` are the values that reach them from `feed`."""
+        chosen = select_nodes(graph := self.graph, nodes)
+        feed = self._example_inputs(graph) if feed is None else feed
+        part, inputs, sizes = cut_out(graph, chosen, feed, partial(self._program, target=target, threads=None))
+        cutout = type(self)(part, f"{self.name} cutout", sizes=sizes, machine=self._machine)
+        cutout.inputs = inputs
+        return cutout
+
+    # Saved work
+
+    def script(self, version: VersionKey | None = None) -> Script:
+        """The steps from the first version to the current one (or to another), as Python that acts on `ws`."""
+        return script(self._version(version).path[1:], self._sizes, self.history.names)
+
+    def save(self, path: PathLike) -> None:
+        """Write the whole history, with the weights, the sizes and the machine, as one file."""
+        saved = archive.Saved(self.name, self.history, self.sizes, self.machine, self.signature, self.inputs)
+        archive.write(path, saved)
+
+    @classmethod
+    def open(cls, path: PathLike, *, sizes: Sizes | None = None, machine: str | Machine | None = None) -> Self:
+        """Reopen saved work, with the sizes and the machine that it records; `machine="host"` takes this one."""
+        saved = archive.read(path)
+        sizes, machine = {**saved.sizes, **(sizes or {})}, machine or saved.machine
+        workspace = cls(saved.history[0].graph, saved.name, sizes=sizes, machine=machine, signature=saved.signature)
+        workspace.history, workspace.inputs = saved.history, saved.inputs
+        return workspace
+
+    # Display
+
+    def report(self, path: PathLike) -> None:
         """Write the views as one self-contained HTML file."""
         from workbench.widgets.display import write_report
 
         write_report(self, path)
+
+    def view(self, *parts: str) -> Any:
+        """The live workbench, or some of its parts: graph, actions, inspector, diff, history, sizes, run."""
+        from workbench.widgets.display import view
+
+        return view(self, parts)
 
     def __repr__(self) -> str:
         sizes = "".join(f", {name} = {value}" for name, value in self._sizes.items())

@@ -16,7 +16,9 @@ class UndefinedTransform(Transform, abstract=True):
 
     @classmethod
     def refusal(cls) -> NotApplicable:
-        return NotApplicable(f"{cls.__name__} was not defined when this workspace was opened; define it and open again")
+        return NotApplicable(
+            f"{cls.__name__} was not defined when this workspace was opened, or has parameters that a file cannot hold"
+        )
 
     @classmethod
     def propose(cls, graph: Draft, node: Node) -> Any:
@@ -46,3 +48,13 @@ def fields_of(record: Any) -> dict[str, Any]:
     if isinstance(record, UndefinedTransform):
         return dict(vars(record))
     return {each.name: getattr(record, each.name) for each in dataclasses.fields(record) if each.init}
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Unsaved:
+    """Stands for a value that a file cannot hold, such as a function. It shows as that value did."""
+
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text

@@ -11,7 +11,7 @@ from workbench import transforms
 from workbench.history import Version
 from workbench.ir import Axis, Scalar, Symbol
 from workbench.ir.integers import Call, Expr, maximum, minimum, render
-from workbench.saving.plain import fields_of, is_ours
+from workbench.saving.plain import Unsaved, fields_of, is_ours
 
 
 class Script(str):
@@ -99,9 +99,9 @@ class _Writer:
                 return f"{self.text(np.dtype(value))}.type"
             case _ if isinstance(value, type) or (callable(value) and hasattr(value, "__name__")):
                 return self.name(value)
-            case _ if dataclasses.is_dataclass(value):
+            case _ if dataclasses.is_dataclass(value) and not isinstance(value, Unsaved):
                 return self.record(value)
-        return repr(value)
+        return " ".join(repr(value).splitlines())
 
     def heading(self) -> list[str]:
         lines = [f"import {module}" for module in sorted(self.modules)]

@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from numbers import Real
@@ -15,16 +15,16 @@ from workbench.analysis.diff import changed_nodes
 from workbench.backends.program import Arrays, Feed, Program, find_sizes, made_up_inputs, take_inputs
 from workbench.backends.reference import ReferenceProgram
 from workbench.errors import InputError, WorkbenchError
-from workbench.ir import DType, Graph, GraphBuilder, Sizes
+from workbench.ir import DType, Graph, Sizes
 from workbench.ir.types import is_float, is_integer
-from workbench.ops import Copy
+from workbench.tuning.cutout import exposing
 from workbench.units import counted
 
 TOLERANCE = 1e-4
 _ROUNDINGS_OF_A_NARROW_TYPE = 2
 
 
-class Step(Protocol):
+class Numbered(Protocol):
     """A version of the history."""
 
     @property
@@ -99,7 +99,7 @@ class Verification:
     target: str
     errors: dict[str, float]
     unchecked: tuple[str, ...] = ()  # outputs that only one of the two versions has
-    step: Step | None = None
+    step: Numbered | None = None
     value: str | None = None
     node: str | None = None
     fault: str = ""
@@ -162,13 +162,6 @@ def _made_up_case(first: Graph, last: Graph, sizes: Sizes) -> tuple[Arrays, Arra
     return plain, _run(program, plain)
 
 
-def _exposing(graph: Graph, values: Iterable[str]) -> Graph:
-    """The graph with copies of these values as further outputs, which leaves layouts and kernels as they are."""
-    builder = GraphBuilder(graph)
-    builder.outputs += [builder.add(Copy(), [value], name="probe").outputs[0] for value in values]
-    return builder.finish()
-
-
 def _first_wrong_value(
     good: Graph, bad: Graph, inputs: Arrays, compile_: Callable[[Graph], Program], tolerance: float | None
 ) -> tuple[str, str] | None:
@@ -180,14 +173,14 @@ def _first_wrong_value(
         for value in node.outputs
         if good.producer(value) and good.type(value) == bad.type(value)
     ]
-    expected = list(_run(ReferenceProgram(_exposing(good, values)), inputs).values())[len(good.outputs) :]
-    found = list(_run(compile_(_exposing(bad, values)), inputs).values())[len(bad.outputs) :]
+    expected = list(_run(ReferenceProgram(exposing(good, values)), inputs).values())[len(good.outputs) :]
+    found = list(_run(compile_(exposing(bad, values)), inputs).values())[len(bad.outputs) :]
     faults = (compare(*pair, tolerance).fault for pair in zip(found, expected, strict=True))
     return next(((value, fault) for value, fault in zip(values, faults, strict=True) if fault), None)
 
 
 def verify_steps(
-    steps: Sequence[Step],
+    steps: Sequence[Numbered],
     feed: Feed | None,
     sizes: Sizes,
     compile_: Callable[[Graph], Program],
