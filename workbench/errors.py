@@ -13,6 +13,14 @@ class InputError(WorkbenchError):
     """The arrays or sizes given do not suit the graph."""
 
 
+class UnmetRequirement(InputError):
+    """Sizes break an assumption of the graph. If `may_be_valid`, the model itself might still accept them."""
+
+    def __init__(self, message: str, may_be_valid: bool = True) -> None:
+        super().__init__(message)
+        self.may_be_valid = may_be_valid
+
+
 class NotApplicable(WorkbenchError):
     """A transformation refuses; the message says why."""
 

@@ -1,15 +1,21 @@
 """What all compiled programs share: taking a caller's arrays, and finding the sizes in them."""
 
+import contextlib
 from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
 from workbench.errors import InputError
 from workbench.ir import DType, Graph, Symbol
 from workbench.ir.graph import close_match
 from workbench.ir.integers import evaluate
+from workbench.ir.regions import DYNAMIC
 from workbench.ir.types import is_float
+from workbench.units import format_bytes
 
 Feed = Mapping[str, Any]
 Arrays = dict[str, np.ndarray]
@@ -34,6 +40,11 @@ def as_array(name: str, given: Any, dtype: DType) -> np.ndarray:
     return converted
 
 
+def as_dynamic(name: str, given: Any) -> Any:
+    """A value whose type the graph leaves open. The node that reads it knows what the model declared."""
+    return given
+
+
 def take_inputs(graph: Graph, feed: Feed) -> Arrays:
     if not isinstance(feed, Mapping):
         raise InputError(
@@ -48,7 +59,8 @@ def take_inputs(graph: Graph, feed: Feed) -> Arrays:
         if name not in feed and name not in graph.defaults:
             raise InputError(f"the input {name!r}, {graph.type(name)}, is missing")
         given = feed[name] if name in feed else graph.defaults[name].array()
-        arrays[name] = as_array(name, given, graph.type(name).dtype)
+        found = graph.type(name)
+        arrays[name] = as_dynamic(name, given) if found == DYNAMIC else as_array(name, given, found.dtype)
     return arrays
 
 
@@ -56,6 +68,7 @@ def find_sizes(graph: Graph, arrays: Arrays) -> dict[str, int]:
     """The symbolic sizes that these inputs give, checked against all that the graph requires of them."""
     sizes: dict[str, int] = {}
     givers: dict[Any, str] = {}
+    arrays = {name: array for name, array in arrays.items() if graph.type(name) != DYNAMIC}
     for name, array in arrays.items():
         if array.ndim != graph.type(name).rank:
             raise InputError(f"the input {name!r} must be {graph.type(name)}, but its shape is {list(array.shape)}")
@@ -71,6 +84,23 @@ def find_sizes(graph: Graph, arrays: Arrays) -> dict[str, int]:
                 )
     graph.check_sizes(sizes)
     return sizes
+
+
+@cache
+def _memory_limit() -> int:
+    """The machine's memory, or a container's share of it."""
+    limits = [psutil.virtual_memory().total]
+    with contextlib.suppress(OSError, ValueError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits)
+
+
+def check_memory(needed: int) -> None:
+    """Refuse ahead: the system would grant the memory, and kill the process when it is used."""
+    if needed > _memory_limit():
+        raise InputError(
+            f"these inputs need {format_bytes(needed)} of memory, and there is {format_bytes(_memory_limit())}"
+        )
 
 
 def made_up_inputs(graph: Graph, sizes: Mapping[str, int]) -> Arrays:
@@ -103,13 +133,16 @@ class Program:
         """The generated code."""
         raise NotImplementedError
 
-    def run(self, inputs: Arrays, timeline: np.ndarray | None = None) -> Arrays:
-        """Run on what `take_inputs` gave. `timeline` receives the clock, in seconds, before and after each node."""
+    def run(self, inputs: Arrays, timeline: np.ndarray | None = None, into: Arrays | None = None) -> Arrays:
+        """Run on what `take_inputs` gave. `timeline` receives the clock, in seconds, before and after each node.
+
+        `into` offers contiguous memory for some outputs, which a target may use in place of fresh arrays.
+        """
         raise NotImplementedError
 
-    def passed_through(self, name: str, inputs: Arrays) -> np.ndarray:
-        """An output that no node computes, because it is an input or a constant."""
-        return (inputs[name] if name in inputs else self.graph.constants[name].array()).copy()
+    def sizes_for(self, inputs: Arrays) -> dict[str, int]:
+        """The sizes of a run on these inputs. If the graph computes some from data, this runs it."""
+        return find_sizes(self.graph, inputs)
 
     def __call__(self, feed: Feed) -> Arrays:
         try:

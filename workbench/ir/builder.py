@@ -6,8 +6,9 @@ from dataclasses import replace
 from workbench.errors import InvalidGraph
 from workbench.ir.constants import Constant
 from workbench.ir.graph import Graph, GraphView, Node, Origin, Value
-from workbench.ir.integers import Int
-from workbench.ir.kernel import Operator, Requirement, instantiate
+from workbench.ir.integers import Int, Symbol, symbols_of
+from workbench.ir.kernel import Operator, Requirement, instantiate, unused_names
+from workbench.ir.regions import DriverOperator
 from workbench.ir.types import ROW_MAJOR, Layout, TensorType
 
 EMPTY = Graph((), (), {}, {}, {})
@@ -26,6 +27,7 @@ class GraphBuilder(GraphView):
     values: dict[str, Value]
     constants: dict[str, Constant]
     defaults: dict[str, Constant]
+    binders: dict[Symbol, str]
     _producers: dict[str, str]
     _readers: dict[str, dict[str, None]]
 
@@ -36,6 +38,9 @@ class GraphBuilder(GraphView):
         self.requirements: dict[tuple[Int, str, Int], Requirement] = {
             (each.left, each.relation, each.right): each for each in graph.requirements
         }
+        self.given, self.binders = list(graph.given), dict(graph.binders)
+        self._source = graph
+        self._symbol_names: set[str] = set()  # shared with nested builders, so that no body hides an outer size
         self._producers = dict(graph._producers)
         self._readers = {value: dict(readers) for value, readers in graph._readers.items()}
         self._places = {name: place for place, name in enumerate(graph.nodes)}
@@ -55,6 +60,25 @@ class GraphBuilder(GraphView):
 
     def fresh_value(self, stem: str) -> str:
         return self._fresh(stem, node=False)
+
+    def sizes_in_scope(self) -> list[Symbol]:
+        extents = (extent for name in self.inputs for extent in self.type(name).shape)
+        return [*self.given, *(symbol for extent in extents for symbol in symbols_of(extent)), *self.binders]
+
+    def fresh_symbol(self) -> Symbol:
+        """A name for a size that a node computes."""
+        self._symbol_names.update(symbol.name for symbol in (*self._source.symbols, *self.sizes_in_scope()))
+        name = next(unused_names("extent", self._symbol_names))
+        self._symbol_names.add(name)
+        return Symbol(name)
+
+    def nested(self) -> "GraphBuilder":
+        """An empty builder for a body, which may use the sizes of this graph."""
+        inner = GraphBuilder()
+        self._symbol_names.update(symbol.name for symbol in self._source.symbols)
+        inner.given, inner._symbol_names = self.sizes_in_scope(), self._symbol_names
+        inner.origins, inner.stem = self.origins, self.stem
+        return inner
 
     def add_input(self, name: str, tensor_type: TensorType, default: Constant | None = None) -> str:
         self.inputs.append(name)
@@ -88,7 +112,9 @@ class GraphBuilder(GraphView):
         origins: tuple[Origin, ...] = (),
     ) -> Node:
         """Add a node. An output that exists already keeps its layout and its readers, and must keep its type."""
-        kernel, requirements = instantiate(op, tuple(self.type(value) for value in inputs))
+        # The cache would keep a driver operator's bodies, and so their weights, alive.
+        define = instantiate.__wrapped__ if isinstance(op, DriverOperator) else instantiate
+        kernel, requirements = define(op, tuple(self.type(value) for value in inputs))
         label = label or op.label
         name = self._fresh(name or self.stem or label, node=True)
         for requirement in requirements:
@@ -109,6 +135,7 @@ class GraphBuilder(GraphView):
         for value in node.inputs:
             self._readers.setdefault(value, {})[node.name] = None
         self._producers.update(dict.fromkeys(node.outputs, node.name))
+        self.binders.update(dict.fromkeys(node.binds, node.name))
         return node
 
     def remove(self, node: Node) -> None:
@@ -118,6 +145,8 @@ class GraphBuilder(GraphView):
             self._readers[value].pop(node.name, None)
         for value in node.outputs:
             del self._producers[value]
+        for symbol in node.binds:
+            del self.binders[symbol]
 
     def update(self, node: Node, **changes: object) -> Node:
         """Change fields of a node that leave its operands' types alone."""
@@ -154,6 +183,8 @@ class GraphBuilder(GraphView):
             if node is not None and not any(map(self.is_used, node.outputs)):
                 self.remove(node)
                 pending += node.inputs
+                if self.binders:
+                    pending += [self.nodes[self.binders[s]].outputs[0] for s in node.symbols if s in self.binders]
 
     def redirect(self, old: str, new: str, readers: Iterable[Node] | None = None) -> None:
         """Make the readers of `old` read `new`, which has the same type."""
@@ -182,7 +213,7 @@ class GraphBuilder(GraphView):
             if node.name in order:
                 stack.pop()
                 continue
-            sources = [name for value in node.inputs if (name := self._producers.get(value)) and name not in order]
+            sources = [name for name in self.sources(node) if name not in order]
             if not sources:
                 order[node.name] = node
             elif node.name in waiting:
@@ -198,6 +229,14 @@ class GraphBuilder(GraphView):
             for name, value in self.values.items()
             if name in self._producers or self.is_used(name) or name in self.inputs
         }
+        in_scope = set(self.sizes_in_scope())
+        computed = self._symbol_names.union(symbol.name for symbol in self._source.binders)
+        requirements = tuple(
+            each
+            for each in self.requirements.values()
+            if not any(symbol.name in computed for symbol in each.symbols - in_scope)  # its binder was dead code
+        )
+        same_interface = (tuple(self.inputs), tuple(self.outputs)) == (self._source.inputs, self._source.outputs)
         return Graph(
             tuple(self.inputs),
             tuple(self.outputs),
@@ -205,5 +244,14 @@ class GraphBuilder(GraphView):
             values,
             {name: constant for name, constant in self.constants.items() if name in values},
             dict(self.defaults),
-            tuple(self.requirements.values()),
+            requirements,
+            self._given_in_use(requirements),
+            self._source.fallback if same_interface else None,
         )
+
+    def _given_in_use(self, requirements: Sequence[Requirement]) -> tuple[Symbol, ...]:
+        if not self.given:
+            return ()
+        used = [each.symbols for each in requirements] + [node.symbols for node in self.nodes.values()]
+        used += [symbols_of(extent) for name in self.inputs for extent in self.type(name).shape]
+        return tuple(sorted(frozenset[Symbol]().union(*used).intersection(self.given), key=str))

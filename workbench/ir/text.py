@@ -32,6 +32,17 @@ def _node_text(node: Scalar, texts: Mapping[Scalar, str]) -> str:
         return f"checked({args[1]}, {node.data})"
     if node.op == "reduce":
         return f"{_REDUCTIONS[node.data[0]]}({args[0]} for {_ranges(node.data[1])})"
+    if node.op == "carried":
+        return f"state{node.data}"
+    if node.op == "item":
+        return f"{args[0]}[{node.data}]"
+    if node.op == "loop":
+        stop, *values = args
+        first, following = (
+            ", ".join(f"state{place} = {text}" for place, text in enumerate(half))
+            for half in (values[: len(values) // 2], values[len(values) // 2 :])
+        )
+        return f"iterate({first}; until {stop}; {following} for {_ranges([node.data])})"
     if node.op in ("cast", "bitcast"):
         return f"{'as_' if node.op == 'bitcast' else ''}{short_name(node.dtype)}({args[0]})"
     if infix := PRIMITIVES[node.op].infix:
@@ -54,7 +65,7 @@ def _body_text(roots: list[Scalar]) -> tuple[dict[Scalar, str], list[str]]:
     shared: list[str] = []
     for node in body:
         texts[node] = _node_text(node, texts)
-        if uses[node] > 1 and node.args and node.op != "load":
+        if uses[node] > 1 and node.args and node.op not in ("load", "carried"):
             shared.append(f"t{len(shared)} = {texts[node]}")
             texts[node] = f"t{len(shared) - 1}"
     return texts, shared
@@ -117,7 +128,10 @@ def node_text(graph: Graph, node: Node) -> str:
         arguments += [f"{each.name}={getattr(node.op, each.name)!r}" for each in fields(node.op) if each.repr]
     results = ", ".join(_declaration(graph, value) for value in node.outputs)
     head = f"{results} = {node.label}({', '.join(arguments)})  # {node.name}"
-    return "\n".join([head, *_indent(kernel_text(node.kernel).splitlines() if isinstance(node.op, Kernel) else [])])
+    lines = kernel_text(node.kernel).splitlines() if isinstance(node.op, Kernel) else []
+    for name, body in node.subgraphs.items():
+        lines += [f"{name}:", *_indent(graph_text(body).splitlines())]
+    return "\n".join([head, *_indent(lines)])
 
 
 def graph_text(graph: Graph) -> str:

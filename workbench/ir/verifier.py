@@ -2,15 +2,19 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
+from weakref import WeakKeyDictionary
 
 from workbench.errors import InvalidGraph
 from workbench.ir.graph import Graph, Node
 from workbench.ir.integers import Axis, axes_of, bounds
 from workbench.ir.kernel import Kernel, Stage, input_buffers
 from workbench.ir.primitives import COMBINERS
+from workbench.ir.regions import DriverOperator
 from workbench.ir.scalar import TRUE, Buffer, Scalar
 from workbench.ir.schedule import Schedule
 from workbench.ir.types import BOOL, INT64, ROW_MAJOR
+
+_verified_bodies: WeakKeyDictionary[Graph, list[str]] = WeakKeyDictionary()
 
 
 def verify(graph: Graph) -> None:
@@ -21,12 +25,13 @@ def verify(graph: Graph) -> None:
 
 def _graph_faults(graph: Graph) -> Iterator[str]:
     defined = {*graph.inputs, *graph.constants}
-    symbols = frozenset(graph.symbols)
+    symbols = set(graph.input_symbols)
     for node in graph.nodes.values():
         for fault in _node_faults(graph, node, defined):
             yield f"{node.name}: {fault}"
-        if unknown := node.kernel.symbols - symbols:
-            yield f"{node.name} uses the size {min(map(str, unknown))}, which no input gives"
+        symbols.update(node.binds)
+        if unknown := node.symbols - symbols:
+            yield f"{node.name} uses the size {min(map(str, unknown))}, which no input or earlier node gives"
         defined.update(node.outputs)
     for name in graph.outputs:
         if name not in defined:
@@ -56,7 +61,24 @@ def _node_faults(graph: Graph, node: Node, defined: set[str]) -> Iterator[str]:
         found = graph.type(value)
         if found.shape != buffer.shape or found.dtype != buffer.dtype:
             yield f"{value!r} is {found}, but its kernel expects {buffer.type}"
-    yield from kernel_faults(kernel)
+    if isinstance(node.op, DriverOperator):
+        yield from _driven_faults(graph, node)
+    else:
+        yield from kernel_faults(kernel)
+
+
+def _driven_faults(graph: Graph, node: Node) -> Iterator[str]:
+    for value in node.inputs + node.outputs:
+        if graph.values[value].layout != ROW_MAJOR:
+            yield f"the driver runs it, so {value!r} must be row-major"
+    for name, body in node.subgraphs.items():
+        yield from (f"in its {name}: {fault}" for fault in _body_faults(body))
+
+
+def _body_faults(body: Graph) -> list[str]:
+    if body not in _verified_bodies:
+        _verified_bodies[body] = list(_graph_faults(body))
+    return _verified_bodies[body]
 
 
 @lru_cache(maxsize=1 << 13)

@@ -9,7 +9,7 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from workbench.ir import ROW_MAJOR, Buffer, GraphBuilder, Int, Kernel, Scalar, Store, TensorType
+from workbench.ir import ROW_MAJOR, Buffer, Constant, Derived, GraphBuilder, Int, Kernel, Scalar, Store, TensorType
 from workbench.ir.evaluate import evaluate_kernel
 from workbench.ir.integers import evaluate
 from workbench.ir.primitives import identity_of
@@ -19,6 +19,7 @@ from workbench.ir.types import INT64, concrete, is_integer
 from workbench.ops.tensor import Tensor
 
 MOST_ELEMENTS = 256
+MOST_FOLDED_BYTES = 1 << 26
 
 Elements = tuple[Scalar, ...]  # in row-major order; none of them reads anything
 
@@ -31,6 +32,28 @@ def known_array(tensor: Tensor) -> np.ndarray | None:
     if elements is None or any(element.op != "const" for element in elements):
         return None
     return _as_array(elements, tensor.type)
+
+
+def folded_array(tensor: Tensor) -> np.ndarray | None:
+    """The tensor's value, computed now, if it follows from constants alone and no step exceeds `MOST_FOLDED_BYTES`."""
+    graph, pending = tensor.graph, [tensor.name]
+    folded: dict[str, Constant] = {}
+    while pending:
+        node = graph.producer(name := pending[-1])
+        if name in folded:
+            pending.pop()
+        elif name in graph.constants:
+            folded[name] = graph.constants[name]
+        elif node is None or node.kernel.is_opaque or node.kernel.symbols:
+            return None
+        elif evaluate(graph.type(name).nbytes, {}) > MOST_FOLDED_BYTES:
+            return None
+        elif missing := [operand for operand in node.inputs if operand not in folded]:
+            pending += missing
+        else:
+            operands = tuple(folded[operand] for operand in node.inputs)
+            folded[name] = Derived(node.kernel, operands, node.outputs.index(name))
+    return folded[tensor.name].array()
 
 
 def known_integers(tensor: Tensor) -> list[Int] | None:
@@ -64,6 +87,8 @@ def _elements(graph: GraphBuilder, value: str) -> Elements | None:
             return None
         elif node is None:
             known[name] = _as_scalars(graph.constants[name].array())
+        elif node.kernel.is_opaque:
+            return None
         elif missing := [operand for operand in node.inputs if operand not in known]:
             pending += missing
         elif (results := _results(node.kernel, tuple(known[operand] for operand in node.inputs))) is None:

@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
+import numpy as np
+
 from workbench.errors import ModelError
 from workbench.ir import Int
 from workbench.ops import Tensor
-from workbench.ops.elements import known_array, known_integers
+from workbench.ops.elements import folded_array, known_array, known_integers
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -47,23 +49,38 @@ def find_lowering(domain: str, name: str, opset: int) -> Lowering | None:
     return versions.get(max((since for since in versions if since <= opset), default=0))
 
 
-def sizes_in(given: Tensor | Sequence[int]) -> list[Int]:
+class NeedsValue(ModelError):
+    """A lowering needs a value, or else a size, that is not known yet. The node is then lowered when it is."""
+
+    def __init__(self, tensor: Tensor | None = None) -> None:
+        super().__init__(f"{repr(tensor.name) if tensor else 'a size'} is not known before the model runs")
+        self.tensor = tensor
+
+
+def sizes_in(given: Tensor | Sequence[Int]) -> list[Int]:
     """Integers that an operator takes as an attribute in old opsets and as an input in new ones."""
     if not isinstance(given, Tensor):
         return list(given)
-    if (found := known_integers(given)) is None:
-        raise ModelError(f"{given.name!r} sets a shape, so it must follow from constants and sizes, but it is data")
-    return found
+    found = known_integers(given)
+    return [int(each) for each in array_in(given).flat] if found is None else found
 
 
-def integers_in(given: Tensor | Sequence[int]) -> list[int]:
+def integers_in(given: Tensor | Sequence[Int]) -> list[int]:
+    """Like `sizes_in`, for a lowering that cannot work with symbols. `integers_in(x.shape)` asks for a fixed shape."""
     found = sizes_in(given)
-    if symbolic := [each for each in found if not isinstance(each, int)]:
-        raise ModelError(f"an axis or a step must be a constant, but one is {symbolic[0]}")
+    if not all(isinstance(each, int) for each in found):
+        raise NeedsValue(given if isinstance(given, Tensor) else None)
     return [each for each in found if isinstance(each, int)]
 
 
+def array_in(tensor: Tensor) -> np.ndarray:
+    """The value of an input that decides what the node means. Callers must not write to it."""
+    if (array := known_array(tensor)) is None and (array := folded_array(tensor)) is None:
+        raise NeedsValue(tensor)
+    return array
+
+
 def number_in(tensor: Tensor) -> Any:
-    if (array := known_array(tensor)) is None:
-        raise ModelError(f"{tensor.name!r} must be a constant")
+    if (array := array_in(tensor)).size != 1:
+        raise ModelError(f"{tensor.name!r} must be one number, but it is {tensor.type}")
     return array.item()
