@@ -1,0 +1,57 @@
+"""A node as text: its definition, its loop nest and its generated code, highlighted and compared."""
+
+import difflib
+from collections.abc import Sequence
+from dataclasses import replace
+
+from markupsafe import Markup
+from pygments import highlight
+from pygments.formatters import HtmlFormatter
+from pygments.lexers import get_lexer_by_name
+
+from workbench.analysis.cost import Cost
+from workbench.analysis.planner import schedule_for
+from workbench.backends.code import comment
+from workbench.backends.cpu.emitter import NAME, emit
+from workbench.errors import CompileError
+from workbench.ir import Node
+from workbench.ir.text import kernel_text, schedule_lines
+
+_DRIVEN = "The driver runs this node between native segments."
+
+
+def definition(node: Node) -> str:
+    """The stages and their index expressions."""
+    return _DRIVEN if node.kernel.is_opaque else kernel_text(replace(node.kernel, schedule=None))
+
+
+def loop_nest(cost: Cost, node: Node) -> str:
+    if node.kernel.is_opaque:
+        return _DRIVEN
+    return "\n".join(schedule_lines(schedule_for(node.kernel, cost.graph.layouts(node), cost.setting)))
+
+
+def generated_code(cost: Cost, node: Node) -> str:
+    """The C function for the machine of the estimates. Nothing is compiled."""
+    if node.kernel.is_opaque:
+        return comment(_DRIVEN)
+    layouts, setting = cost.graph.layouts(node), cost.setting
+    try:
+        code = emit(node.kernel, layouts, schedule_for(node.kernel, layouts, setting), setting.machine.vector_bytes)
+    except CompileError as error:
+        return comment(str(error))
+    return code.text.replace(NAME, "kernel")
+
+
+def highlighted(text: str, language: str) -> Markup:
+    return Markup(highlight(text, get_lexer_by_name(language), HtmlFormatter(nowrap=True)).rstrip())
+
+
+def code_diff(before: Cost, old: Sequence[Node], after: Cost, new: Sequence[Node]) -> str:
+    """A unified diff of the functions of some nodes; empty if they are the same."""
+
+    def lines(cost: Cost, nodes: Sequence[Node]) -> list[str]:
+        functions = (f"{comment(f'{node.label}: {node.name}')}\n{generated_code(cost, node)}" for node in nodes)
+        return "\n\n".join(functions).splitlines()
+
+    return "\n".join(difflib.unified_diff(lines(before, old), lines(after, new), "before", "after", lineterm=""))

@@ -1,0 +1,83 @@
+"""How the package's objects show themselves. It is the one module here that the rest of the package imports."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from workbench.analysis.cost import Cost
+from workbench.analysis.diff import Diff
+from workbench.backends.profile import Profile
+from workbench.errors import InputError
+from workbench.transforms.suggestions import Suggestion
+from workbench.widgets import panels, plots
+from workbench.widgets.changes import changes_of
+from workbench.widgets.markup import render
+from workbench.widgets.session import Session
+from workbench.workspace import Workspace
+
+profile_figure = plots.profile_figure
+
+
+def _output(kind: str, **values: Any) -> str:
+    """HTML that still reads well when Jupyter strips an untrusted notebook of its styles and inline SVG."""
+    return str(render("output", kind=kind, **values))
+
+
+def cost_html(cost: Cost) -> str:
+    return _output("cost", cost=cost)
+
+
+def diff_html(diff: Diff) -> str:
+    return _output("diff", diff=diff, changes=changes_of(diff))
+
+
+def suggestions_html(suggestions: Sequence[Suggestion]) -> str:
+    return _output("suggestions", suggestions=suggestions)
+
+
+def profile_html(profile: Profile) -> str:
+    return _output("profile", profile=profile)
+
+
+def _snapshot(session: Session) -> dict[str, str]:
+    with session.lock:
+        folded, metric = panels.folded_graph(session)
+        html = _output("snapshot", workspace=session.workspace, picture=folded.picture, metric=panels.METRICS[metric])
+    return {"text/html": html}
+
+
+def view(workspace: Workspace, parts: Sequence[str] = ()) -> Any:
+    """The widget, to show as it is or to place among other ipywidgets."""
+    from workbench.widgets.live import Views  # imports ipywidgets and IPython
+
+    widget = (views := Views.of(workspace)).widget(parts)
+    views.redraw()
+    return widget
+
+
+def show_workspace(workspace: Workspace) -> None:
+    """The live workbench, and a picture that it hides: a reopened notebook has the picture but not the widget."""
+    from IPython import get_ipython
+    from IPython.display import display
+
+    from workbench.widgets.live import Views
+
+    if not hasattr(get_ipython(), "kernel"):
+        print(workspace)
+        return
+    widget = (views := Views.of(workspace)).widget(())
+    display(widget)
+    views.redraw()
+    shown = display(_snapshot(views.session), raw=True, display_id=True)
+    widget.after_click = lambda: shown.update(_snapshot(views.session), raw=True)
+
+
+def write_report(workspace: Workspace, path: str | os.PathLike[str]) -> None:
+    from workbench.widgets.report import report_html
+
+    html = report_html(workspace)
+    try:
+        Path(path).write_text(html, "utf-8")
+    except OSError as error:
+        raise InputError(f"cannot write the report to {path}: {error.strerror}") from error

@@ -1,0 +1,79 @@
+"""All that is known about one node or layer."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from markupsafe import Markup
+
+from workbench.analysis.cost import Cost
+from workbench.analysis.layers import Layer, nodes_of
+from workbench.ir import ROW_MAJOR, Node
+from workbench.ir.integers import total
+from workbench.ir.types import short_name
+from workbench.widgets.code import definition, generated_code, highlighted, loop_nest
+from workbench.widgets.graph import title_of
+from workbench.widgets.markup import render
+from workbench.widgets.metrics import Totals, format_intensity
+from workbench.widgets.picture import shape_text
+
+DETAILS = {"definition": "Definition", "loops": "Loop nest", "code": "Generated code"}
+
+
+@dataclass(frozen=True)
+class Operand:
+    """`alias` is its name in the kernel. `neighbours` are the node that makes it, or those that read it."""
+
+    alias: str
+    name: str
+    role: str
+    symbolic: str
+    concrete: str
+    layout: str
+    bytes: int
+    neighbours: Sequence[Node]
+
+
+def _operands(cost: Cost, node: Node) -> list[Operand]:
+    graph, operands = cost.graph, []
+    buffers, values = node.kernel.inputs + node.kernel.outputs, node.inputs + node.outputs
+    for buffer, value, moved in zip(buffers, values, cost.nodes[node.name].operand_bytes, strict=False):
+        if value in node.outputs:
+            role, neighbours = "writes", graph.readers(value)
+        else:
+            role = "weight" if value in graph.constants or value in graph.defaults else "reads"
+            neighbours = [producer] if (producer := graph.producer(value)) else []
+        found, layout = graph.type(value), graph.values[value].layout
+        concrete = f"{short_name(found.dtype)} {shape_text(cost, value) if found.rank else 'scalar'}"
+        layout_text = "row-major" if layout == ROW_MAJOR else repr(layout)
+        operands.append(Operand(buffer.name, value, role, repr(found), concrete, layout_text, moved, neighbours))
+    return operands
+
+
+def _detail(cost: Cost, node: Node, detail: str) -> Markup:
+    if detail == "code":
+        return highlighted(generated_code(cost, node), "c")
+    return highlighted(definition(node), "python") if detail == "definition" else Markup.escape(loop_nest(cost, node))
+
+
+def inspect_member(cost: Cost, member: Layer | Node, measured: Mapping[str, float], details: Sequence[str]) -> Markup:
+    """`details` are the keys of `DETAILS` to show: one, with buttons for the others, or else all."""
+    nodes = nodes_of(member)
+    costs, totals = [cost.nodes[node.name] for node in nodes], Totals.of(nodes, cost, measured)
+    node = member if isinstance(member, Node) else None
+    return render(
+        "inspector",
+        node=node,
+        title=title_of(member) if isinstance(member, Layer) else member.label,
+        totals=totals,
+        intensity=format_intensity(totals.intensity),
+        share=totals.predicted / (cost.seconds or 1),
+        exact=all(each.exact for each in costs),
+        bytes_formula=total(each.bytes_formula for each in costs),
+        formula_exact=all(each.formula_exact for each in costs),
+        flops_formula=total(each.flops_formula for each in costs),
+        labels=Counter(each.label for each in nodes).most_common(),
+        operands=_operands(cost, node) if node else [],
+        detail_titles=DETAILS,
+        details={detail: _detail(cost, node, detail) for detail in details} if node else {},
+    )

@@ -1,0 +1,128 @@
+"""The widgets. Python draws each part as HTML; the page puts it in place and reports what is clicked."""
+
+import threading
+from collections.abc import Callable, Sequence
+from importlib.resources import files
+from typing import Any
+from weakref import WeakValueDictionary
+
+import anywidget
+import traitlets
+from IPython import get_ipython
+
+from workbench.errors import InputError
+from workbench.ir.graph import close_match
+from workbench.widgets.markup import asset, render
+from workbench.widgets.panels import PANELS, panel_html
+from workbench.widgets.session import Session
+from workbench.workspace import Workspace
+
+PARTS = ("graph", "actions", "inspector", "diff", "history", "sizes", "run")
+_TABS_WITH_A_SIDE = ("graph", "diff")
+
+
+def plotly_script() -> bytes:
+    return files("plotly").joinpath("package_data", "plotly.min.js").read_bytes()
+
+
+class Workbench(anywidget.AnyWidget):
+    """The whole workbench or, with `parts`, only those. It has a trait for the HTML of each panel."""
+
+    _esm = str(asset("morph.js", "viewport.js", "page.js", "widget.js"))
+    _css = str(asset("picture.css", "content.css", "workbench.css"))
+    frame = traitlets.Unicode().tag(sync=True)
+    showing = traitlets.List(traitlets.Unicode()).tag(sync=True)
+
+    def __init__(self, views: "Views", parts: Sequence[str]) -> None:
+        super().__init__(frame=str(render("frame", parts=parts)))
+        self.add_traits(**{f"{name}_html": traitlets.Unicode().tag(sync=True) for name in PANELS})
+        self.views, self.session, self.parts = views, views.session, parts
+        self.after_click: Callable[[], None] = lambda: None
+        self.on_msg(self._receive)
+
+    def redraw(self) -> None:
+        """Each panel that can be seen is sent as soon as it is drawn, and the slowest to draw come last."""
+        session = self.session
+        side = ["side_tabs", session.side] if session.tab in _TABS_WITH_A_SIDE else []
+        visible = ["notice", *(self.parts or ["header", "sizes", "tabs", session.tab, *side])]
+        for name in (name for name in PANELS if name in visible):
+            with self.hold_sync():
+                setattr(self, f"{name}_html", str(panel_html(name, session)))
+                if name in ("tabs", *self.parts):
+                    self.showing = visible
+
+    def _receive(self, _widget: object, message: dict[str, Any], _buffers: object) -> None:
+        if message["action"] == "plotly":
+            # As a message it is no part of the widget's state, so a saved notebook does not hold it.
+            self.send({"kind": "plotly"}, [plotly_script()])
+            return
+        try:
+            self.views.click(message)
+            self.after_click()
+        finally:
+            self.send({"kind": "done"})
+
+    def __repr__(self) -> str:
+        return repr(self.session.workspace)
+
+
+class Views:
+    """The widgets of one workspace. While a cell or a click is changing it, they wait, and are then drawn once."""
+
+    _of: "WeakValueDictionary[int, Views]" = WeakValueDictionary()  # the workspace keeps them, as its observer
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.session = Session(workspace, self.redraw)
+        self._widgets: dict[tuple[str, ...], Workbench] = {}
+        self._stale = self._clicking = False
+        workspace.observe(self._changed)
+
+    @classmethod
+    def of(cls, workspace: Workspace) -> "Views":
+        return cls._of.get(id(workspace)) or cls._of.setdefault(id(workspace), cls(workspace))
+
+    def widget(self, parts: Sequence[str]) -> Workbench:
+        """Showing the same parts again shares one widget, so a cell that is run many times adds no work."""
+        for part in parts:
+            if part not in PARTS:
+                raise InputError(f"there is no part {part!r} (there are {', '.join(PARTS)}){close_match(part, PARTS)}")
+        if (key := tuple(dict.fromkeys(parts))) not in self._widgets or self._widgets[key].comm is None:
+            self._widgets[key] = Workbench(self, key)
+        return self._widgets[key]
+
+    def click(self, message: dict[str, Any]) -> None:
+        with self.session.lock:
+            self._clicking = True
+            try:
+                self.session.do(**message)
+            finally:
+                self._clicking = False
+            self.redraw()
+
+    def redraw(self) -> None:
+        with self.session.lock:
+            self.session.follow()
+            for widget in self._widgets.values():
+                if widget.comm:
+                    widget.redraw()
+
+    def _changed(self) -> None:
+        with self.session.lock:
+            if self._clicking or self._stale:
+                return
+            if _cell_is_running():
+                self._stale = True
+                get_ipython().events.register("post_run_cell", self._after_cell)
+            else:
+                self.redraw()
+
+    def _after_cell(self, _result: object) -> None:
+        get_ipython().events.unregister("post_run_cell", self._after_cell)
+        self._stale = False
+        self.redraw()
+
+
+def _cell_is_running() -> bool:
+    shell = get_ipython()
+    in_cell = shell is not None and shell.displayhook.exec_result is not None
+    return in_cell and threading.current_thread() is threading.main_thread()

@@ -1,0 +1,190 @@
+"""Each part of the workbench as HTML, from the state of a session."""
+
+import json
+from collections.abc import Callable
+from functools import partial
+
+from markupsafe import Markup
+
+from workbench.backends.profile import Profile
+from workbench.backends.targets import TARGETS
+from workbench.errors import InputError
+from workbench.widgets import plots
+from workbench.widgets.code import highlighted
+from workbench.widgets.forms import offered_kinds
+from workbench.widgets.graph import FoldedGraph
+from workbench.widgets.history import history_rows
+from workbench.widgets.inspector import inspect_member
+from workbench.widgets.markup import render, sizes_text
+from workbench.widgets.metrics import METRICS, SHADES
+from workbench.widgets.session import Notice, Session
+from workbench.workspace import Workspace
+
+PLOT_TITLES = {
+    "slowest": "Slowest",
+    "timeline": "Timeline",
+    "roofline": "Roofline",
+    "accuracy": "Predicted against measured",
+    "memory": "Memory",
+    "comparison": "Versions and targets",
+}
+_MOST_SUGGESTIONS = 30
+_SLIDER_STOPS = sorted({*(2**power for power in range(13)), *(3 * 2**power for power in range(11))})
+
+
+def header(session: Session, *, live: bool = True) -> Markup:
+    workspace = session.workspace
+    return render(
+        "header",
+        session=session,
+        history=workspace.history,
+        cost=workspace.cost(),
+        first=workspace.cost(0),
+        live=live,
+    )
+
+
+def notice(session: Session) -> Markup:
+    return render("notice", notice=session.notice, dismissable=True)
+
+
+def _slider_stops(workspace: Workspace, name: str) -> list[int]:
+    """Round values that the model accepts, and the present one."""
+
+    def accepted(value: int) -> bool:
+        try:
+            for graph in {workspace.history[0].graph, workspace.graph}:
+                graph.check_sizes(workspace.sizes | {name: value})
+        except InputError:
+            return False
+        return True
+
+    return sorted({workspace.sizes[name], *filter(accepted, _SLIDER_STOPS)})
+
+
+def sizes(session: Session) -> Markup:
+    workspace = session.workspace
+    symbolic = [symbol.name for symbol in workspace.graph.symbols if symbol.name in workspace.sizes]
+    sliders = [(name, workspace.sizes[name], _slider_stops(workspace, name)) for name in symbolic]
+    return render("sizes", sliders=sliders, session=session)
+
+
+def folded_graph(session: Session) -> tuple[FoldedGraph, str]:
+    """The graph, and the metric that colours it."""
+    measured = session.measured
+    metric = "predicted" if session.metric == "measured" and not measured else session.metric
+    return FoldedGraph(session.workspace.cost(), session.folding, metric, measured, session.selection), metric
+
+
+def graph(session: Session, *, live: bool = True) -> Markup:
+    folded, metric = folded_graph(session)
+    return render(
+        "graph",
+        session=session,
+        live=live,
+        folded=folded,
+        metric=metric,
+        metrics=METRICS,
+        shades=SHADES,
+        hits=len(session.hits()) if session.query else 0,
+    )
+
+
+def inspector(session: Session) -> Markup:
+    if (member := session.selected) is None:
+        return Markup('<p class="wb-empty">Click a box in the graph to inspect it.</p>')
+    return inspect_member(session.workspace.cost(), member, session.measured_as_estimated, [session.detail])
+
+
+def actions(session: Session) -> Markup:
+    form = session.form
+    return render(
+        "actions",
+        session=session,
+        suggestions=session.suggestions()[:_MOST_SUGGESTIONS],
+        kinds=offered_kinds(),
+        fields=list(form.fields(session.workspace.graph)) if form else [],
+    )
+
+
+def diff(session: Session) -> Markup:
+    shown, history = session.diff, session.workspace.history
+    changes = session.changes(shown)
+    chosen = changes[min(int(session.change), len(changes) - 1)] if changes else None
+    return render(
+        "diff",
+        session=session,
+        diff=shown,
+        history=history,
+        compared=session.compared or ((history.current.parent or history.current).number, history.current.number),
+        changes=changes,
+        chosen=chosen,
+        code=highlighted(chosen.code, "diff") if chosen and session.show_code else None,
+    )
+
+
+def history(session: Session, *, live: bool = True) -> Markup:
+    script = highlighted(session.workspace.script(), "python")
+    return render("history", session=session, rows=history_rows(session.workspace), script=script, live=live)
+
+
+def _named_profiles(workspace: Workspace) -> dict[str, Profile]:
+    """Sizes are named only if they tell the profiles apart."""
+    profiles = sorted(workspace.profiles.items())
+    mixed = len({profile.cost.setting.size_items for _, profile in profiles}) > 1
+    return {
+        f"version {number} on {target}" + (f" ({sizes_text(profile.cost.sizes)})" if mixed else ""): profile
+        for (number, target), profile in profiles
+    }
+
+
+def figures(session: Session) -> dict[str, Callable[[], plots.Figure]]:
+    """The plots that can be drawn now, by their keys in `PLOT_TITLES`."""
+    workspace, profile = session.workspace, session.profile
+    found: dict[str, Callable[[], plots.Figure]] = {}
+    if profile:
+        found["slowest"] = partial(plots.slowest_kernels, profile)
+        found["timeline"] = partial(plots.timeline, profile)
+        found["roofline"] = partial(plots.roofline, profile)
+        found["accuracy"] = partial(plots.predicted_against_measured, profile)
+    found["memory"] = partial(plots.memory_over_time, profile.cost if profile else workspace.cost(), session.measured)
+    if workspace.profiles:
+        found["comparison"] = partial(plots.comparison, _named_profiles(workspace))
+    return found
+
+
+def run(session: Session) -> Markup:
+    available = figures(session)
+    plot = session.plot if session.plot in available else "memory"
+    return render(
+        "run",
+        session=session,
+        targets=list(TARGETS),
+        titles=PLOT_TITLES,
+        available=available,
+        plot=plot,
+        figure=json.dumps(available[plot]()),
+    )
+
+
+def tabs(session: Session) -> Markup:
+    titles = {"graph": "Graph", "diff": "Preview" if session.preview else "Diff", "history": "History", "run": "Run"}
+    return render("tabs", choice="tab", titles=titles, chosen=session.tab)
+
+
+def side_tabs(session: Session) -> Markup:
+    return render("tabs", choice="side", titles={"actions": "Actions", "inspector": "Inspector"}, chosen=session.side)
+
+
+PANELS: dict[str, Callable[[Session], Markup]] = {
+    panel.__name__: panel
+    for panel in (notice, header, sizes, graph, diff, history, run, tabs, side_tabs, inspector, actions)
+}
+
+
+def panel_html(name: str, session: Session) -> Markup:
+    """A part that cannot be drawn says why, and leaves the others working."""
+    try:
+        return PANELS[name](session)
+    except Exception as error:
+        return render("notice", notice=Notice.of(error), dismissable=False)
