@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import os
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -183,7 +182,8 @@ def _gather_loose(path: Path, members: list[Layer | Node]) -> list[Layer | Node]
 
 def _scoped(scoped: Sequence[tuple[Path, Node]], depth: int, *, root: bool = False) -> Layer:
     """The layer of nodes whose scopes agree up to `depth`. Scopes that hold only one other are passed over."""
-    path = tuple(os.path.commonprefix([scope for scope, _ in scoped]))  # type: ignore[arg-type]
+    levels = zip(*{scope for scope, _ in scoped}, strict=False)
+    path = tuple(level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels))
     groups: dict[Hashable, list[tuple[Path, Node]]] = {}
     for scope, node in scoped:
         groups.setdefault(scope[len(path)] if len(scope) > len(path) else node, []).append((scope, node))

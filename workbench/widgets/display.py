@@ -49,9 +49,9 @@ def _snapshot(session: Session) -> dict[str, str]:
 
 def view(workspace: Workspace, parts: Sequence[str] = ()) -> Any:
     """The widget, to show as it is or to place among other ipywidgets."""
-    from workbench.widgets.live import Views  # imports ipywidgets and IPython
+    from workbench.widgets.live import views_of  # imports ipywidgets and IPython
 
-    widget = (views := Views.of(workspace)).widget(parts)
+    widget = (views := views_of(workspace)).widget(parts)
     views.redraw()
     return widget
 
@@ -61,12 +61,12 @@ def show_workspace(workspace: Workspace) -> None:
     from IPython import get_ipython
     from IPython.display import display
 
-    from workbench.widgets.live import Views
+    from workbench.widgets.live import views_of
 
     if not hasattr(get_ipython(), "kernel"):
         print(workspace)
         return
-    widget = (views := Views.of(workspace)).widget(())
+    widget = (views := views_of(workspace)).widget(())
     display(widget)
     views.redraw()
     shown = display(_snapshot(views.session), raw=True, display_id=True)

@@ -184,6 +184,8 @@ class Form:
         if self.scope == "repeats" and self.alike and self.is_untouched:
             return self.alike
         given = self.of(self.source).texts if self.source else {}
+        if missing := [name for name, text in self.texts.items() if not text and given.get(name) != text]:
+            raise InputError(f"Fill in {' and '.join(missing)}.")
         values = {
             name: getattr(self.source, name) if given.get(name) == text else _value(name, text, annotation)
             for (name, text), annotation in zip(self.texts.items(), _types(self.kind).values(), strict=True)

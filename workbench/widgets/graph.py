@@ -144,7 +144,9 @@ class FoldedGraph:
         )
 
     def _colour(self, cost: Cost, metric: str, measured: Mapping[str, float]) -> Scale:
-        totals = {box: Totals.of(nodes_of(each), cost, measured) for box, each in self.members.items() if not box.members}
+        totals = {
+            box: Totals.of(nodes_of(each), cost, measured) for box, each in self.members.items() if not box.members
+        }
         values = {box: value for box, total in totals.items() if (value := getattr(total, metric)) is not None}
         scale = Scale.over(list(values.values()))
         for box, value in values.items():

@@ -69,17 +69,11 @@ class Workbench(anywidget.AnyWidget):
 class Views:
     """The widgets of one workspace. While a cell or a click is changing it, they wait, and are then drawn once."""
 
-    _of: "WeakValueDictionary[int, Views]" = WeakValueDictionary()  # the workspace keeps them, as its observer
-
     def __init__(self, workspace: Workspace) -> None:
         self.session = Session(workspace, self.redraw)
         self._widgets: dict[tuple[str, ...], Workbench] = {}
         self._stale = self._clicking = False
         workspace.observe(self._changed)
-
-    @classmethod
-    def of(cls, workspace: Workspace) -> "Views":
-        return cls._of.get(id(workspace)) or cls._of.setdefault(id(workspace), cls(workspace))
 
     def widget(self, parts: Sequence[str]) -> Workbench:
         """Showing the same parts again shares one widget, so a cell that is run many times adds no work."""
@@ -120,6 +114,13 @@ class Views:
         get_ipython().events.unregister("post_run_cell", self._after_cell)
         self._stale = False
         self.redraw()
+
+
+_VIEWS: WeakValueDictionary[int, Views] = WeakValueDictionary()  # a workspace keeps its own alive, as an observer
+
+
+def views_of(workspace: Workspace) -> Views:
+    return _VIEWS.get(id(workspace)) or _VIEWS.setdefault(id(workspace), Views(workspace))
 
 
 def _cell_is_running() -> bool:

@@ -26,7 +26,13 @@ def _text(text: str) -> str:
 
 
 def _axis(title: str, **settings: Any) -> dict[str, Any]:
-    return {"title": {"text": title, "standoff": 8}, "gridcolor": _GRID, "zeroline": False, "automargin": True, **settings}
+    return {
+        "title": {"text": title, "standoff": 8},
+        "gridcolor": _GRID,
+        "zeroline": False,
+        "automargin": True,
+        **settings,
+    }
 
 
 def _linear_axis(title: str, largest: float, format_value: Callable[[float], str]) -> dict[str, Any]:
@@ -46,7 +52,9 @@ def _log_axis(title: str, values: Sequence[float], format_value: Callable[[float
 
 def _names_axis(names: Sequence[str]) -> dict[str, Any]:
     places = list(range(len(names)))
-    return _axis("", tickvals=places, ticktext=list(map(_text, names)), autorange="reversed", showgrid=False, ticklabelstandoff=6)
+    return _axis(
+        "", tickvals=places, ticktext=list(map(_text, names)), autorange="reversed", showgrid=False, ticklabelstandoff=6
+    )
 
 
 def _figure(traces: Sequence[dict[str, Any]], x: dict[str, Any], y: dict[str, Any], **layout: Any) -> Figure:
@@ -79,7 +87,9 @@ def _points(kernels: Sequence[KernelTime], at: Callable[[KernelTime], tuple[floa
             x, y = zip(*map(at, chosen), strict=True)
             sizes = [8 + 14 * math.sqrt(each.seconds / slowest) for each in chosen]
             marker = {"color": colour, "symbol": symbol, "size": sizes, "opacity": 0.8, "line": {"width": 0}}
-            traces.append({"mode": "markers", "name": f"{limit}-bound", "x": x, "y": y, "marker": marker, **_about(chosen)})
+            traces.append(
+                {"mode": "markers", "name": f"{limit}-bound", "x": x, "y": y, "marker": marker, **_about(chosen)}
+            )
     return traces
 
 
@@ -89,7 +99,14 @@ def _line(name: str, x: Sequence[float], y: Sequence[float], dash: str = "solid"
 
 def _bars(name: str, lengths: Sequence[float], colour: str, **more: Any) -> dict[str, Any]:
     rows = list(range(len(lengths)))
-    return {"type": "bar", "orientation": "h", "name": name, "x": lengths, "y": rows, "marker": {"color": colour}} | more
+    return {
+        "type": "bar",
+        "orientation": "h",
+        "name": name,
+        "x": lengths,
+        "y": rows,
+        "marker": {"color": colour},
+    } | more
 
 
 def slowest_kernels(profile: Profile) -> Figure:

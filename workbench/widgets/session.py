@@ -150,7 +150,9 @@ class Session:
             origins = [text for origin in node.origins for text in (origin.name, origin.op)]
             return [node.name, node.label, *node.inputs, *node.outputs, *origins]
 
-        found = [node for node in self.workspace.graph.nodes.values() if any(query in t.casefold() for t in texts(node))]
+        found = [
+            node for node in self.workspace.graph.nodes.values() if any(query in t.casefold() for t in texts(node))
+        ]
         return sorted(found, key=lambda node: query not in f"{node.name} {node.label}".casefold()) if query else []
 
     def _editable(self) -> Workspace:
