@@ -2,20 +2,23 @@
 
 import itertools
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from typing import Any
 
 from workbench.analysis.addressing import loop_axis
 from workbench.analysis.footprint import footprints
 from workbench.analysis.liveness import lifetimes
-from workbench.analysis.machine import Setting
+from workbench.analysis.machine import Setting, lanes_for
 from workbench.analysis.planner import schedule_cycles, schedule_for
+from workbench.analysis.traffic import TrafficModel
+from workbench.analysis.work import count_depth, count_flops
 from workbench.ir import Graph, GraphView, Int, Kernel, Layout, Node, Value
 from workbench.ir.integers import evaluate, product, total
-from workbench.ir.primitives import PRIMITIVES
-from workbench.ir.types import is_float
 from workbench.units import counted, format_bytes, format_flops, format_seconds
+
+_DRIVER_SECONDS = 2e-5  # leaving native code for a node that Python runs, and coming back
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,9 @@ class NodeCost:
     bytes_formula: Int
     formula_exact: bool
     flops_formula: Int
+    kernel: Kernel = field(repr=False)
+    layouts: tuple[Layout, ...] = field(repr=False)
+    setting: Setting = field(repr=False)
 
     @property
     def bytes(self) -> int:
@@ -45,19 +51,40 @@ class NodeCost:
         """Flops for each byte."""
         return self.flops / max(self.bytes, 1)
 
+    @cached_property
+    def depth(self) -> int:
+        """The longest chain of flops that must follow one another."""
+        return count_depth(self.kernel, self.setting.sizes)
 
-@lru_cache(maxsize=1 << 12)
-def count_flops(kernel: Kernel) -> Int:
-    """Floating-point operations: 2 for a multiply-add, 1 for any other arithmetic, comparison or function."""
-    counts = []
-    for stage in kernel.stages:
-        points = product(axis.extent for axis in kernel.axes + stage.axes)
-        counts += [points for store in stage.stores if store.combine and is_float(store.buffer.dtype)]
-        for node, around in stage.scopes:
-            if (node.op == "reduce" or node.op in PRIMITIVES) and node.op != "select" and is_float(node.args[0].dtype):
-                steps = around + node.bound_axes
-                counts.append(points * product(axis.extent for axis in steps) * (2 if node.op == "fma" else 1))
-    return total(counts)
+    def _traffic(self, kernel: Kernel) -> dict[str, Int]:
+        machine = self.setting.machine
+        if kernel.is_opaque or not self.bytes:
+            return {cache.name: self.bytes for cache in machine.caches}
+        schedule, lanes = schedule_for(self.kernel, self.layouts, self.setting), lanes_for(kernel, machine.vector_bytes)
+        model = TrafficModel(kernel, self.layouts, schedule, self.setting.sizes, lanes)
+        return {cache.name: model.bytes_into(cache) for cache in machine.caches}
+
+    @cached_property
+    def traffic(self) -> dict[str, int]:
+        """The bytes brought into each cache level under the schedule. Tiling changes these; it leaves `bytes` alone."""
+        return {level: evaluate(n, {}) for level, n in self._traffic(_at_sizes(self.kernel, self.setting)).items()}
+
+    @cached_property
+    def traffic_formulas(self) -> dict[str, Int]:
+        """They hold for as long as the same loops fit each cache as at the typical sizes."""
+        return self._traffic(self.kernel)
+
+
+def _at_sizes(kernel: Kernel, setting: Setting) -> Kernel:
+    sizes = setting.sizes
+    return kernel.specialize({symbol: sizes[symbol.name] for symbol in kernel.symbols}) if kernel.symbols else kernel
+
+
+def _compute_seconds(kernel: Kernel, layouts: tuple[Layout, ...], setting: Setting) -> float:
+    schedule, sizes, machine = schedule_for(kernel, layouts, setting), setting.sizes, setting.machine
+    tasks = math.prod(-(-evaluate(loop_axis(kernel, loop).extent, sizes) // loop.tile) for loop in schedule.loops)
+    cores = max(1, min(machine.cores, tasks)) if schedule.threaded else 1
+    return schedule_cycles(kernel, layouts, schedule, setting) / (cores * machine.cycles_per_second)
 
 
 @lru_cache(maxsize=1 << 13)
@@ -66,7 +93,7 @@ def _kernel_cost(kernel: Kernel, layouts: tuple[Layout, ...], weights: tuple[boo
     buffers = kernel.inputs + kernel.outputs
     counts = formulas = footprints(kernel)
     if kernel.symbols and not all(count.exact for count in formulas):
-        counts = footprints(kernel.specialize({symbol: sizes[symbol.name] for symbol in kernel.symbols}))
+        counts = footprints(_at_sizes(kernel, setting))
     idle = any(evaluate(axis.extent, sizes) == 0 for axis in kernel.axes)
     moved = tuple(
         0 if idle else evaluate(c.value, sizes) * b.dtype.itemsize for c, b in zip(counts, buffers, strict=True)
@@ -81,10 +108,7 @@ def _kernel_cost(kernel: Kernel, layouts: tuple[Layout, ...], weights: tuple[boo
         (streamed if fits else sum(moved)) / machine.memory_bytes_per_second,
         sum(moved) / machine.cache_bytes_per_second,
     )
-    schedule = schedule_for(kernel, layouts, setting)
-    tasks = math.prod(-(-evaluate(loop_axis(kernel, loop).extent, sizes) // loop.tile) for loop in schedule.loops)
-    cores = max(1, min(machine.cores, tasks)) if schedule.threaded else 1
-    compute = schedule_cycles(kernel, layouts, schedule, setting) / (cores * machine.cycles_per_second)
+    compute = _DRIVER_SECONDS if kernel.is_opaque else _compute_seconds(kernel, layouts, setting)
     return NodeCost(
         operand_bytes=moved,
         exact=all(count.exact for count in counts),
@@ -94,6 +118,9 @@ def _kernel_cost(kernel: Kernel, layouts: tuple[Layout, ...], weights: tuple[boo
         bytes_formula=total(c.value * b.dtype.itemsize for c, b in zip(formulas, buffers, strict=True)),
         formula_exact=all(count.exact for count in formulas),
         flops_formula=count_flops(kernel),
+        kernel=kernel,
+        layouts=layouts,
+        setting=setting,
     )
 
 
@@ -107,18 +134,29 @@ def stored_bytes(value: Value) -> Int:
     return product(value.layout.stored_shape(value.type.shape)) * value.type.dtype.itemsize
 
 
-class Cost:
-    """The cost of one version at the typical sizes. `nodes` has each node's own, by name."""
+@dataclass(frozen=True)
+class Edge:
+    """A value on its way to one reader. `producer` is None for an input or a weight."""
 
-    def __init__(self, graph: Graph, setting: Setting) -> None:
-        self.graph, self.setting, self.sizes = graph, setting, setting.sizes
-        self.nodes: Mapping[str, NodeCost] = {
-            name: node_cost(graph, node, setting) for name, node in graph.nodes.items()
-        }
-        self.bytes = sum(each.bytes for each in self.nodes.values())
-        self.flops = sum(each.flops for each in self.nodes.values())
-        self.seconds = sum(each.seconds for each in self.nodes.values())
-        self.exact = all(each.exact for each in self.nodes.values())
+    value: str
+    producer: str | None
+    reader: str
+    bytes: int
+
+
+class Totals:
+    """The costs of some nodes, added up. `nodes` has each one's own, by name."""
+
+    def __init__(self, nodes: Mapping[str, NodeCost]) -> None:
+        self.nodes = nodes
+        self.bytes = sum(each.bytes for each in nodes.values())
+        self.flops = sum(each.flops for each in nodes.values())
+        self.seconds = sum(each.seconds for each in nodes.values())
+        self.exact = all(each.exact for each in nodes.values())
+
+    @property
+    def intensity(self) -> float:
+        return self.flops / max(self.bytes, 1)
 
     @property
     def bytes_formula(self) -> Int:
@@ -127,6 +165,77 @@ class Cost:
     @property
     def flops_formula(self) -> Int:
         return total(each.flops_formula for each in self.nodes.values())
+
+    @property
+    def traffic(self) -> dict[str, int]:
+        """For each cache level, with every kernel starting cold."""
+        return _added(each.traffic for each in self.nodes.values())
+
+    @property
+    def traffic_formulas(self) -> dict[str, Int]:
+        return _added(each.traffic_formulas for each in self.nodes.values())
+
+    def _summary(self, *more: str) -> str:
+        moved = f"{'' if self.exact else 'at most '}{format_bytes(self.bytes)} moved"
+        parts = [moved, format_flops(self.flops), *more, f"predicted {format_seconds(self.seconds)}"]
+        return f"{counted(len(self.nodes), 'kernel')}: {', '.join(parts)}"
+
+    def __repr__(self) -> str:
+        return self._summary()
+
+
+def _added(tables: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    sums: dict[str, Any] = {}
+    for table in tables:
+        sums.update({level: sums.get(level, 0) + amount for level, amount in table.items()})
+    return sums
+
+
+class Breakdown(dict[str, Totals]):
+    """Totals for each layer or source line, in the order of their running."""
+
+    def __repr__(self) -> str:
+        width = max(map(len, self), default=0)
+        return "\n".join(f"{name:{width}}  {totals}" for name, totals in self.items())
+
+
+class Cost(Totals):
+    """The cost of one version at the typical sizes."""
+
+    def __init__(self, graph: Graph, setting: Setting) -> None:
+        super().__init__({name: node_cost(graph, node, setting) for name, node in graph.nodes.items()})
+        self.graph, self.setting, self.sizes = graph, setting, setting.sizes
+
+    @cached_property
+    def depth(self) -> int:
+        """The longest chain of flops through the graph. `flops / depth` is how many could run at once."""
+        ready: dict[str, int] = {}
+        for name, node in self.graph.nodes.items():
+            start = max((ready.get(value, 0) for value in node.inputs), default=0)
+            ready.update(dict.fromkeys(node.outputs, start + self.nodes[name].depth))
+        return max(ready.values(), default=0)
+
+    @cached_property
+    def edges(self) -> list[Edge]:
+        return [
+            Edge(value, producer.name if (producer := self.graph.producer(value)) else None, name, moved)
+            for name, node in self.graph.nodes.items()
+            for value, moved in zip(node.inputs, self.nodes[name].operand_bytes, strict=False)
+        ]
+
+    def _grouped(self, key: Callable[[Node], str]) -> Breakdown:
+        groups: dict[str, dict[str, NodeCost]] = {}
+        for name, node in self.graph.nodes.items():
+            groups.setdefault(key(node), {})[name] = self.nodes[name]
+        return Breakdown({name: Totals(nodes) for name, nodes in groups.items()})
+
+    def by_layer(self, levels: int = 2) -> Breakdown:
+        """By the first `levels` parts of the nodes' paths. A fused kernel counts where its main operator stood."""
+        return self._grouped(lambda node: "/".join(node.name.split("/")[:-1][:levels]) or "(top level)")
+
+    def by_source(self) -> Breakdown:
+        """By source line, or by ONNX node. A kernel fused from several is listed under all of them together."""
+        return self._grouped(lambda node: ", ".join(dict.fromkeys(origin.name for origin in node.origins)) or node.name)
 
     def _size(self, value: str) -> int:
         return evaluate(stored_bytes(self.graph.values[value]), self.sizes)
@@ -154,12 +263,7 @@ class Cost:
         return max(self.live_bytes.values(), default=self._resident_bytes)
 
     def __repr__(self) -> str:
-        return (
-            f"{counted(len(self.nodes), 'kernel')}: "
-            f"{'' if self.exact else 'at most '}{format_bytes(self.bytes)} moved, "
-            f"{format_flops(self.flops)}, peak memory {format_bytes(self.peak_bytes)}, "
-            f"predicted {format_seconds(self.seconds)}"
-        )
+        return self._summary(f"peak memory {format_bytes(self.peak_bytes)}")
 
     def _repr_html_(self) -> str:
         from workbench.widgets.display import cost_html

@@ -43,6 +43,8 @@ class Access:
 @lru_cache(maxsize=1 << 12)
 def footprints(kernel: Kernel) -> tuple[Count, ...]:
     """Elements read of each input, then elements written of each output."""
+    if kernel.is_opaque:
+        return tuple(Count(buffer.type.size, exact=False) for buffer in kernel.inputs + kernel.outputs)
     accesses: dict[Buffer, dict[Access, None]] = defaultdict(dict)
     for stage in kernel.stages:
         for load in stage.loads:

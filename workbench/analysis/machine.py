@@ -7,6 +7,15 @@ from workbench.ir import Kernel, Sizes
 from workbench.ir.graph import close_match
 from workbench.ir.types import FLOAT64
 
+LINE_BYTES = 64
+
+
+@dataclass(frozen=True)
+class Cache:
+    name: str
+    bytes: int
+    sets: int
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -19,6 +28,7 @@ class Machine:
     flops_per_second: float
     memory_bytes_per_second: float
     cache_bytes_per_second: float
+    first_cache_bytes: int = 48 << 10
     core_cache_bytes: int = 1 << 20
     shared_cache_bytes: int = 32 << 20
     kernel_seconds: float = 5e-7  # handing a kernel to the threads and waiting for the last
@@ -27,6 +37,13 @@ class Machine:
     def cycles_per_second(self) -> float:
         """Of one core, counting a cycle as the time of two vector multiply-adds."""
         return self.flops_per_second / (self.cores * self.vector_bytes)
+
+    @property
+    def caches(self) -> tuple[Cache, ...]:
+        """A first level's sets span one 4 kB page, so that it needs no address translation; the others have 16 ways."""
+        later = (("L2", self.core_cache_bytes), ("L3", self.shared_cache_bytes))
+        first = Cache("L1", self.first_cache_bytes, 4096 // LINE_BYTES)
+        return first, *(Cache(name, size, size // (16 * LINE_BYTES)) for name, size in later)
 
     @property
     def block_vectors(self) -> int:
@@ -47,7 +64,7 @@ STOCK_MACHINES = {
     machine.name: machine
     for machine in (
         Machine("avx512-2core", 2, 64, 32, 460e9, 55e9, 140e9),
-        Machine("avx2-8core", 8, 32, 16, 900e9, 45e9, 400e9, core_cache_bytes=512 << 10),
+        Machine("avx2-8core", 8, 32, 16, 900e9, 45e9, 400e9, first_cache_bytes=32 << 10, core_cache_bytes=512 << 10),
         Machine("neon-8core", 8, 16, 32, 400e9, 100e9, 300e9),
     )
 }

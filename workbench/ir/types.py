@@ -107,15 +107,16 @@ class Layout:
         outer = [ceil_div(shape[d], width) if d == blocked else shape[d] for d in self.dimensions(len(shape))]
         return (*outer, width) if self.block else tuple(outer)
 
-    def offset(self, shape: Shape, index: Sequence[Any]) -> Any:
-        """The position of an element, in whatever arithmetic the index has."""
+    def digits(self, index: Sequence[Any]) -> list[Any]:
+        """The index into the stored shape, in whatever arithmetic the logical one has."""
         blocked, width = self.block or (None, 1)
-        digits = [index[d] // width if d == blocked else index[d] for d in self.dimensions(len(shape))]
-        if blocked is not None:
-            digits.append(index[blocked] % width)
+        digits = [index[d] // width if d == blocked else index[d] for d in self.dimensions(len(index))]
+        return digits if blocked is None else [*digits, index[blocked] % width]
+
+    def offset(self, shape: Shape, index: Sequence[Any]) -> Any:
         position: Any = 0
         stride: Int = 1
-        for digit, extent in zip(reversed(digits), reversed(self.stored_shape(shape)), strict=True):
+        for digit, extent in zip(reversed(self.digits(index)), reversed(self.stored_shape(shape)), strict=True):
             position, stride = position + digit * stride, stride * extent
         return position
 

@@ -33,12 +33,14 @@ def _host_machine(tools: Toolchain, cores: int) -> Machine:
 
 
 def _cache_sizes() -> dict[str, int]:
-    """What Linux says of the second and the last cache level. The model's defaults stand for what it leaves out."""
-    folders = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    """What Linux says of the data caches. The model's defaults stand for what it leaves out."""
     sizes = {
-        int((size.parent / "level").read_text()): int(size.read_text().strip().rstrip("K")) << 10 for size in folders
+        int((size.parent / "level").read_text()): int(size.read_text().strip().rstrip("K")) << 10
+        for size in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+        if (size.parent / "type").read_text().strip() != "Instruction"
     }
-    return {"core_cache_bytes": sizes[2], "shared_cache_bytes": sizes[max(sizes)]} if 2 in sizes else {}
+    levels = {"first_cache_bytes": 1, "core_cache_bytes": 2, "shared_cache_bytes": max(sizes, default=0)}
+    return {field: sizes[level] for field, level in levels.items() if level in sizes}
 
 
 def _measure(tools: Toolchain, source: str, cores: int) -> Machine:
