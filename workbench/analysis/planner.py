@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
-from workbench.analysis.addressing import addressed, loop_axis
+from workbench.analysis.addressing import addressed, lane_stride, loop_axis, stride
 from workbench.analysis.cycles import StageTimer
 from workbench.analysis.machine import Setting, lanes_for
 from workbench.ir import Axis, Int, Kernel, Layout, Loop, Nest, Scalar, Schedule, Stage
@@ -91,13 +91,26 @@ class Planner:
         loops = [axis for axis in (*outer, *stage.axes) if axis is not vector]
         return [axis for axis in loops if wide and not any(self.varies(load, axis, outer) for load in wide)]
 
+    def crosswise_loop(self, stage: Stage, vector: Axis, outer: Sequence[Axis]) -> Axis | None:
+        """The loop along which an operand is contiguous that is not so along `vector`: they call for a transpose."""
+        accesses = [(load.data, load.index) for load in stage.loads] + [(s.buffer, s.index) for s in stage.stores]
+        addresses = [index[0] for buffer, index in accesses if buffer not in self.kernel.locals]
+        strided = [address for address in addresses if lane_stride(address, vector, self.lanes) not in (0, 1)]
+        long_enough = (axis for axis in (*outer, *stage.axes) if 2 * self.extent(axis) >= self.lanes)
+        return next((axis for axis in long_enough if any(stride(address, axis) == 1 for address in strided)), None)
+
     def nest(self, stage: Stage, vector: Axis | None, outer: Sequence[Axis]) -> Nest:
         if vector is None:
             return Nest()
         if vector not in (*outer, *stage.axes):
             return Nest(vector=vector.name, vectors=self.vectors(vector, 4))
         if not stage.outermost_reductions:
-            return Nest((vector.name,), vector.name)
+            row = self.crosswise_loop(stage, vector, outer)
+            return (
+                Nest((vector.name, row.name), vector.name, 1, row.name, self.lanes)
+                if row
+                else Nest((vector.name,), vector.name)
+            )
         vectors = self.vectors(vector, self.machine.block_vectors)
         reuse = self.reuse_loops(stage, vector, outer)
         if not reuse:
@@ -123,7 +136,7 @@ class Planner:
         if len(stages) > 1 or stages[0].axes or stages[0].reductions:
             width = self.lanes * max(nest.vectors for nest in nests)
         else:
-            width = self.lanes * self.vectors(vector, _LONGEST_RUN // self.lanes)
+            width = self.lanes * self.vectors(vector, 8 if nests[0].row else _LONGEST_RUN // self.lanes)
         return self.with_panels(self.tiled(groups, nests, {vector.name: width}), stages[0])
 
     def within(self) -> Schedule:

@@ -11,10 +11,22 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def plan_arena(sizes: Mapping[str, int], lifetimes: Mapping[str, range]) -> tuple[dict[str, int], int]:
+def _first_fit(occupied: list[tuple[int, int]], size: int) -> int:
+    offset = 0
+    for start, stop in occupied:
+        if start - offset >= size:
+            break
+        offset = max(offset, stop)
+    return offset
+
+
+def plan_arena(
+    sizes: Mapping[str, int], lifetimes: Mapping[str, range], overwrites: Mapping[str, str] | None = None
+) -> tuple[dict[str, int], int]:
     """An offset for each value of `sizes`, given in the order of their birth, and the size of the arena.
 
-    First fit keeps the arena's low end busy, which is the part that is still in cache.
+    First fit keeps the arena's low end busy, which is the part that is still in cache. A value in `overwrites` takes
+    the place of the one given for it.
     """
     offsets: dict[str, int] = {}
     occupied: list[tuple[int, int]] = []
@@ -25,11 +37,8 @@ def plan_arena(sizes: Mapping[str, int], lifetimes: Mapping[str, range]) -> tupl
             now += 1
             for span in expiring.pop(now, ()):
                 occupied.remove(span)
-        offset = 0
-        for start, stop in occupied:
-            if start - offset >= size:
-                break
-            offset = max(offset, stop)
+        old = (overwrites or {}).get(value, "")
+        offset = offsets[old] if old in offsets else _first_fit(occupied, size)
         span = (offset, offset + aligned(size))
         bisect.insort(occupied, span)
         expiring[lifetimes[value].stop].append(span)

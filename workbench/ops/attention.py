@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from workbench.ir import Buffer, Kernel, Operator, Requirement, Scalar, Shape
 from workbench.ir.kernel import grid, loop_over
-from workbench.ir.scalar import reduce
+from workbench.ir.scalar import reduce, widened
 from workbench.ops.broadcasting import broadcast_read, broadcast_requirements, broadcast_shape
 from workbench.ops.elementwise import fill_in
 from workbench.ops.reductions import Stages
@@ -37,13 +37,14 @@ class Attention(Operator):
         extras = [broadcast_read(buffer, [*batch, i, j]) for buffer in further]
 
         stages = Stages()
-        # A local copy of the query is laid out to suit the schedule, whatever the layout of the operand.
-        query = stages.keep("query", broadcast_read(queries, [*batch, i, d]), [d])
-        raw = reduce("add", [d], query * broadcast_read(keys, [*batch, d, j]))
-        scores = stages.keep("scores", fill_in(self.score, [raw, *extras]), [j])
-        shares = stages.keep("shares", fill_in(self.weight, [stages.softmax(scores, [j]), *extras]), [j])
-        mixed = reduce("add", [j], shares * broadcast_read(values, [*batch, j, e]))
-        return stages.kernel(inputs, [*batch, i, e], [e], mixed)
+        # Local copies of the query and the result are laid out to suit the schedule, whatever the operands' layouts.
+        query = stages.keep("query", widened(broadcast_read(queries, [*batch, i, d])), [d])
+        raw = reduce("add", [d], query * widened(broadcast_read(keys, [*batch, d, j]))).cast(queries.dtype)
+        scores = stages.keep("scores", widened(score := fill_in(self.score, [raw, *extras])), [j])
+        share = stages.softmax(scores, [j]).cast(score.dtype)
+        shares = stages.keep("shares", widened(fill_in(self.weight, [share, *extras])), [j])
+        mixed = stages.keep("mixed", reduce("add", [j], shares * widened(broadcast_read(values, [*batch, j, e]))), [e])
+        return stages.kernel(inputs, [*batch, i, e], [e], mixed.cast(values.dtype))
 
     def requirements(self, *inputs: Buffer) -> Iterable[Requirement]:
         queries, keys, values = inputs[:3]

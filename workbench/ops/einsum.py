@@ -1,7 +1,8 @@
 """Sums of products."""
 
 import operator
-from collections.abc import Iterable
+import string
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce as fold
 
@@ -28,6 +29,18 @@ class Einsum(Operator):
         batch = _BATCH_LETTERS[: max(left_rank, right_rank, 2) - 2]
         left, right = (batch + "mk")[-left_rank:], (batch + "kn")[-right_rank:] if right_rank > 1 else "k"
         return cls(f"{left},{right}->{batch}{'m' * (left_rank > 1)}{'n' * (right_rank > 1)}")
+
+    @classmethod
+    def lettered(cls, operands: Sequence[Sequence[Hashable]], result: Sequence[Hashable]) -> "Einsum":
+        """From anything that tells the axes apart.
+
+        >>> Einsum.lettered([(10, 20), (20, 30)], (10, 30))
+        Einsum(subscripts='ab,bc->ac')
+        """
+        axes = dict.fromkeys(axis for operand in operands for axis in operand)
+        letters = {axis: string.ascii_letters[n] if n < 52 else chr(0x100 + n) for n, axis in enumerate(axes)}
+        *given, wanted = ("".join(letters[axis] for axis in each) for each in (*operands, result))
+        return cls(f"{','.join(given)}->{wanted}")
 
     @property
     def operands(self) -> list[str]:

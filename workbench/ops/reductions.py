@@ -7,7 +7,7 @@ from workbench.ir import Axis, Buffer, Int, Kernel, Operator, Requirement, Scala
 from workbench.ir.integers import product
 from workbench.ir.kernel import grid, map_kernel, real_axes, stage, store
 from workbench.ir.primitives import identity_of
-from workbench.ir.scalar import apply, as_scalar, const, inside, reduce, select
+from workbench.ir.scalar import apply, as_scalar, const, inside, reduce, select, widened
 from workbench.ops.broadcasting import broadcast_read, broadcast_requirements, broadcast_shape
 
 
@@ -16,7 +16,8 @@ def _extents(index: Iterable[Int]) -> tuple[Int, ...]:
 
 
 def mean(axes: Sequence[Int], body: Scalar) -> Scalar:
-    return reduce("add", axes, body) / as_scalar(product(_extents(axes)), body.dtype)
+    wide = widened(body)
+    return (reduce("add", axes, wide) / as_scalar(product(_extents(axes)), wide.dtype)).cast(body.dtype)
 
 
 class Stages:
@@ -78,12 +79,12 @@ class Softmax(Operator):
 
     def define(self, *inputs: Buffer) -> Kernel:
         index = grid(inputs[0].shape)
-        row, x, stages = [index[d] for d in self.axes], inputs[0][index], Stages()
+        row, x, stages = [index[d] for d in self.axes], widened(inputs[0][index]), Stages()
         if not self.log:
-            return stages.kernel(inputs, index, row, stages.softmax(x, row))
+            return stages.kernel(inputs, index, row, stages.softmax(x, row).cast(inputs[0].dtype))
         shifted = x - stages.keep("peak", reduce("max", row, x))
         log_sum = stages.keep("log_sum", apply("log", reduce("add", row, apply("exp", shifted))))
-        return stages.kernel(inputs, index, row, shifted - log_sum)
+        return stages.kernel(inputs, index, row, (shifted - log_sum).cast(inputs[0].dtype))
 
 
 @dataclass(frozen=True)
@@ -104,16 +105,16 @@ class Norm(Operator):
     def define(self, *inputs: Buffer) -> Kernel:
         x, *affine = inputs
         index = grid(x.shape)
-        row, value, stages = [index[d] for d in self.axes], x[index], Stages()
+        row, value, stages = [index[d] for d in self.axes], widened(x[index]), Stages()
         if self.centred:
             # Measuring from the row's first element keeps the digits that a large mean would take.
             first = [0 if d in self.axes else position for d, position in enumerate(index)]
-            value = value - stages.keep("origin", x.load(first, inside(0, product(_extents(row)))))
+            value = value - stages.keep("origin", widened(x.load(first, inside(0, product(_extents(row))))))
             value = value - stages.keep("mean", mean(row, value))
         value = value * stages.keep("inverse_deviation", 1.0 / apply("sqrt", mean(row, value * value) + self.epsilon))
         for op, operand in zip(("mul", "add"), affine, strict=False):
-            value = apply(op, value, broadcast_read(operand, index))
-        return stages.kernel(inputs, index, row, value)
+            value = apply(op, value, widened(broadcast_read(operand, index)))
+        return stages.kernel(inputs, index, row, value.cast(x.dtype))
 
     def requirements(self, *inputs: Buffer) -> Iterable[Requirement]:
         shapes = [buffer.shape for buffer in inputs]

@@ -8,7 +8,7 @@ from workbench.ir import Buffer, Int, Kernel, Operator, Requirement, Scalar, Sha
 from workbench.ir.integers import ceil_div, maximum, minimum, product
 from workbench.ir.kernel import loop_over, map_kernel
 from workbench.ir.primitives import identity_of
-from workbench.ir.scalar import all_of, as_scalar, const, inside, reduce, select
+from workbench.ir.scalar import all_of, as_scalar, const, inside, reduce, select, widened
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ class Pool(Operator):
                 "max", window.taps, select(window.inside, element, const(identity_of("max", x.dtype), x.dtype))
             )
         else:
-            value = reduce("add", window.taps, element)
+            value = reduce("add", window.taps, widened(element))
         if self.kind == "mean":
             counts = (
                 s.taps_between(place, -s.before, extent + s.after)
@@ -128,8 +128,8 @@ class Pool(Operator):
                 else s.taps_between(place, 0, extent)
                 for s, place, extent in zip(self.slides, window.places, x.shape[2:], strict=True)
             )
-            value = value / as_scalar(product(counts), x.dtype)
-        return map_kernel(inputs, [n, c, *window.places], value)
+            value = value / as_scalar(product(counts), value.dtype)
+        return map_kernel(inputs, [n, c, *window.places], value.cast(x.dtype))
 
     def requirements(self, *inputs: Buffer) -> Iterable[Requirement]:
         return _window_fits(self.slides, inputs[0])

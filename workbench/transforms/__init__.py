@@ -1,41 +1,81 @@
 """The transformations. Subclass `Transform` for one of your own."""
 
+from workbench.transforms import expanders
 from workbench.transforms.attention import RecognizeAttention
 from workbench.transforms.base import AtNode, Draft, Everywhere, Keeps, Repeated, Transform
 from workbench.transforms.batch_norm import FoldBatchNorm
 from workbench.transforms.broadcasts import ShrinkBroadcast
-from workbench.transforms.cleanup import FoldConstants, MergeDuplicates, RemoveDeadCode
-from workbench.transforms.expansion import Expand
+from workbench.transforms.buffers import LocalBuffer, ReuseBuffer
+from workbench.transforms.cleanup import (
+    FoldConstants,
+    KeepOutputs,
+    MergeDuplicates,
+    RemoveDeadCode,
+    RemoveUnusedResults,
+)
+from workbench.transforms.contractions import MergeProducts, ReorderEinsum
+from workbench.transforms.expansion import Expand, ExpandAll, expander
+from workbench.transforms.fission import Fission
 from workbench.transforms.fusion import AbsorbView, FuseElementwise, FuseEpilogue, FuseStages
 from workbench.transforms.layout import ChangeLayout, PropagateLayouts
+from workbench.transforms.lifting import LiftEinsum
+from workbench.transforms.loops import Collapse, Interchange, Parallelize, Tile, Unroll, Vectorize
 from workbench.transforms.packing import PackWeights
 from workbench.transforms.recognize import RecognizeGelu, RecognizeNorm
 from workbench.transforms.repeats import EveryRepeat
 from workbench.transforms.scheduling import SetSchedule
+from workbench.transforms.sharing import FuseShared, FuseSiblings, Recompute
+from workbench.transforms.simplification import FoldPadding, Simplify
+from workbench.transforms.slicing import ComputeUsedSlices
+from workbench.transforms.specialization import Specialize
 
 __all__ = [
     "AbsorbView",
     "AtNode",
     "ChangeLayout",
+    "Collapse",
+    "ComputeUsedSlices",
     "Draft",
     "EveryRepeat",
     "Everywhere",
     "Expand",
+    "ExpandAll",
+    "Fission",
     "FoldBatchNorm",
     "FoldConstants",
+    "FoldPadding",
     "FuseElementwise",
     "FuseEpilogue",
+    "FuseShared",
+    "FuseSiblings",
     "FuseStages",
+    "Interchange",
+    "KeepOutputs",
     "Keeps",
+    "LiftEinsum",
+    "LocalBuffer",
     "MergeDuplicates",
+    "MergeProducts",
     "PackWeights",
+    "Parallelize",
     "PropagateLayouts",
     "RecognizeAttention",
     "RecognizeGelu",
     "RecognizeNorm",
+    "Recompute",
     "RemoveDeadCode",
+    "RemoveUnusedResults",
+    "ReorderEinsum",
     "Repeated",
+    "ReuseBuffer",
     "SetSchedule",
     "ShrinkBroadcast",
+    "Simplify",
+    "Specialize",
+    "Tile",
     "Transform",
+    "Unroll",
+    "Vectorize",
+    "expander",
+    "expanders",
 ]

@@ -69,10 +69,11 @@ def _sides(node: Node, letter: str) -> tuple[int, int]:
 
 def _matrix_product(node: Node) -> Einsum:
     op = node.op
-    if isinstance(op, Einsum) and len(op.operands) == 2 and len(op.summed) == 1 and len(op.result) >= 2:
-        if all(len(set(letters)) == len(letters) and op.summed[0] in letters for letters in op.operands):
-            return op
-    raise NotApplicable(f"{node.name} is not a matrix product")
+    if not isinstance(op, Einsum) or len(op.operands) != 2 or len(op.summed) != 1 or len(op.result) < 2:
+        raise NotApplicable(f"{node.name} is not a matrix product")
+    if not all(len(set(letters)) == len(letters) and op.summed[0] in letters for letters in op.operands):
+        raise NotApplicable(f"{node.name} takes a diagonal, or sums one operand alone")
+    return op
 
 
 def _arranged(tensor: Tensor, letters: str, wanted: str) -> Tensor:
@@ -86,9 +87,9 @@ def _unscaled(graph: Draft, value: str) -> tuple[str, float, list[Node]]:
     if node and isinstance(node.op, Pointwise) and node.op.formula.op in ("mul", "div") and len(node.inputs) == 1:
         formula = node.op.formula
         operand, number = formula.args[::-1] if formula.op == "mul" and formula.args[0].op == "const" else formula.args
-        if operand is placeholder(0, formula.dtype) and number.op == "const" and formula.dtype in (FLOAT32, FLOAT64):
-            if 1e-3 < abs(factor := float(number.constant)) < 1e3:
-                return node.inputs[0], factor if formula.op == "mul" else 1 / factor, [node]
+        scales = operand is placeholder(0, formula.dtype) and number.op == "const"
+        if scales and formula.dtype in (FLOAT32, FLOAT64) and 1e-3 < abs(factor := float(number.constant)) < 1e3:
+            return node.inputs[0], factor if formula.op == "mul" else 1 / factor, [node]
     return value, 1.0, []
 
 

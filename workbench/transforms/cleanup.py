@@ -10,6 +10,7 @@ from workbench.ir.builder import merged_origins
 from workbench.ir.integers import evaluate
 from workbench.ops import Copy
 from workbench.transforms.base import AtNode, Draft, Transform
+from workbench.transforms.surgery import Operation, without_dead_stores
 from workbench.units import format_bytes
 
 NEGLIGIBLE_BYTES = 1 << 14
@@ -102,3 +103,47 @@ class RemoveDeadCode(AtNode):
 
     def rewrite(self, graph: Draft) -> None:
         graph.prune(graph[self.node].outputs)
+
+
+@dataclass(frozen=True)
+class RemoveUnusedResults(AtNode):
+    """Stop computing those of a kernel's several results that nothing reads."""
+
+    def check(self, graph: Draft) -> None:
+        node = graph.computed(self.node)
+        if len({graph.is_used(value) for value in node.outputs}) < 2:
+            raise NotApplicable(f"either all results of {node.name} are needed, or none is")
+
+    def rewrite(self, graph: Draft) -> None:
+        operation = Operation(graph, node := graph[self.node])
+        used = [operation.buffer(value) for value in node.outputs if graph.is_used(value)]
+        graph.remove(node)
+        operation.add(operation.part.axes, without_dead_stores(operation.part.stages, used), used)
+        graph.prune(node.inputs)
+
+
+@dataclass(frozen=True)
+class KeepOutputs(Transform):
+    """Give only these outputs of the graph, and compute only what they need."""
+
+    outputs: tuple[str, ...]
+
+    plain_text = ("outputs",)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "outputs", (self.outputs,) if isinstance(self.outputs, str) else tuple(self.outputs))
+
+    def describe(self, graph: Draft) -> str:
+        return f"Keep only {', '.join(self.outputs)}"
+
+    def check(self, graph: Draft) -> None:
+        for name in self.outputs:
+            if name not in graph.outputs:
+                raise NotApplicable(f"there is no output {name!r} (there are {', '.join(graph.outputs)})")
+        if not 0 < len(set(self.outputs)) < len(set(graph.outputs)):
+            raise NotApplicable("at least one output must stay, and one must go")
+
+    def rewrite(self, graph: Draft) -> None:
+        dropped = [name for name in graph.outputs if name not in self.outputs]
+        graph.outputs[:] = [name for name in graph.outputs if name in self.outputs]
+        graph.prune(dropped)

@@ -13,14 +13,15 @@ from workbench.ir.integers import evaluate, product
 from workbench.ir.scalar import TRUE
 from workbench.ir.types import is_float
 from workbench.transforms.base import AtNode, Draft, Transform
-from workbench.transforms.joining import Joined, Pair, inline, stack
+from workbench.transforms.joining import Pair, inline, stack
+from workbench.transforms.surgery import Sealed
 
 # Past this many operations, a body runs out of registers and compiles slowly.
-_LARGEST_BODY = 400
+LARGEST_BODY = 400
 _LONGEST_LABEL = 4
 
 
-def _pair(graph: Draft, producer: Node, consumer: Node) -> tuple[Pair, list[str]]:
+def paired(graph: Draft, producer: Node, consumer: Node) -> tuple[Pair, list[str]]:
     values = list(dict.fromkeys(producer.inputs + producer.outputs + consumer.inputs + consumer.outputs))
     first, second = (tuple(map(values.index, node.inputs + node.outputs)) for node in (producer, consumer))
     kept = frozenset(
@@ -29,7 +30,7 @@ def _pair(graph: Draft, producer: Node, consumer: Node) -> tuple[Pair, list[str]
     return Pair(producer.kernel, consumer.kernel, first, second, kept), values
 
 
-def _label(producer: Node, consumer: Node) -> str:
+def joined_label(producer: Node, consumer: Node) -> str:
     parts = [part for node in (producer, consumer) if not node.kernel.is_view for part in node.label.split("+")]
     return (
         "+".join(parts if len(parts) <= _LONGEST_LABEL else [*parts[: _LONGEST_LABEL - 2], "…", parts[-1]])
@@ -37,17 +38,17 @@ def _label(producer: Node, consumer: Node) -> str:
     )
 
 
-def _reduces(kernel: Kernel) -> bool:
-    return any(stage.reductions for stage in kernel.stages)
+def reduces(kernel: Kernel) -> bool:
+    return any(stage.bound_axes for stage in kernel.stages)
 
 
 def join(graph: Draft, producer: Node, consumer: Node, *, by_stages: bool) -> None:
     """Put one kernel in the consumer's place. It takes the name of whichever did the real work."""
-    pair, values = _pair(graph, producer, consumer)
+    pair, values = paired(graph, producer, consumer)
     joined = stack(pair) if by_stages else inline(pair)
     gone = by_stages or not pair.kept
     leads = gone and (
-        _reduces(producer.kernel) > _reduces(consumer.kernel) or consumer.kernel.is_view > producer.kernel.is_view
+        reduces(producer.kernel) > reduces(consumer.kernel) or consumer.kernel.is_view > producer.kernel.is_view
     )
     for node in (producer, consumer) if gone else (consumer,):
         graph.remove(node)
@@ -56,7 +57,7 @@ def join(graph: Draft, producer: Node, consumer: Node, *, by_stages: bool) -> No
         [values[number] for number in joined.inputs],
         [values[number] for number in joined.outputs],
         name=producer.name if leads else consumer.name,
-        label=_label(producer, consumer),
+        label=joined_label(producer, consumer),
         origins=merged_origins([producer, consumer]),
     )
     graph.prune(producer.inputs + consumer.inputs)
@@ -93,7 +94,7 @@ def _only_consumer(graph: Draft, node: Node) -> Node | None:
     consumer = readers.pop() if len(readers) == 1 else None
     if consumer is None or node.kernel.is_opaque or consumer.kernel.is_opaque:
         return None
-    return consumer if len(node.kernel.body) + len(consumer.kernel.body) <= _LARGEST_BODY else None
+    return consumer if len(node.kernel.body) + len(consumer.kernel.body) <= LARGEST_BODY else None
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ class AbsorbView(AtNode):
         node = graph[self.node]
         kernel = node.kernel
         from_indices = kernel.is_map and not node.inputs and not any(is_float(part.dtype) for part in kernel.body)
-        if not kernel.is_view and not (from_indices and len(node.outputs) == 1 and not _reduces(kernel)):
+        if not kernel.is_view and not (from_indices and len(node.outputs) == 1 and not reduces(kernel)):
             raise NotApplicable(f"{node.name} computes its elements; it does not just move them")
         if all(reader.kernel.is_opaque for reader in graph.readers(node.outputs[0])):
             raise NotApplicable(f"no kernel reads {node.outputs[0]!r}")
@@ -131,17 +132,27 @@ class Fusion(Transform, abstract=True):
             raise NotApplicable(f"{consumer.name} does not read anything from {producer.name}")
         return producer, consumer
 
-    def stacked(self, graph: Draft) -> Joined:
+    @classmethod
+    def candidates(cls, graph: Draft, node: Node) -> Iterable[Self]:
+        return [cls(node.name, reader.name) for value in node.outputs for reader in graph.readers(value)]
+
+    def is_shared(self, graph: Draft) -> bool:
+        return bool(paired(graph, *self.nodes(graph))[0].kept)
+
+    def stacked(self, graph: Draft) -> Sealed:
         producer, consumer = self.nodes(graph)
         others = [reader for value in producer.outputs for reader in graph.readers(value) if reader is not consumer]
         if node := graph.first_leading_to(others, consumer):
             raise NotApplicable(f"{node.name} must run after {producer.name} and before {consumer.name}")
-        return stack(_pair(graph, producer, consumer)[0])
+        return stack(paired(graph, producer, consumer)[0])
 
 
 @dataclass(frozen=True)
 class FuseElementwise(Fusion):
-    """Compute a map's elements where its consumer reads them. If others read it too, it stays for them."""
+    """Compute a map's elements where its consumer, which may be a reduction, reads them.
+
+    If others need the result too, the fused kernel writes it as a further output.
+    """
 
     @classmethod
     def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
@@ -153,11 +164,16 @@ class FuseElementwise(Fusion):
 
     def check(self, graph: Draft) -> None:
         producer, _ = self.nodes(graph)
-        if not producer.kernel.is_map or _reduces(producer.kernel):
+        if not producer.kernel.is_map or reduces(producer.kernel):
             raise NotApplicable(f"{producer.name} is not elementwise; try FuseEpilogue or FuseStages")
+        if self.is_shared(graph) and not self.stacked(graph).kernel.is_map:
+            raise NotApplicable(
+                f"others need the result of {self.producer}, and {self.consumer} does not read it element for element; "
+                "try Recompute or FuseStages"
+            )
 
     def rewrite(self, graph: Draft) -> None:
-        join(graph, *self.nodes(graph), by_stages=False)
+        join(graph, *self.nodes(graph), by_stages=self.is_shared(graph))
 
 
 @dataclass(frozen=True)
@@ -167,7 +183,7 @@ class FuseEpilogue(Fusion):
     @classmethod
     def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
         consumer = _only_consumer(graph, node)
-        if consumer is None or not _reduces(node.kernel) or graph.values[consumer.outputs[0]].layout.block:
+        if consumer is None or not reduces(node.kernel) or graph.values[consumer.outputs[0]].layout.block:
             return []
         # One axis that spans two of the producer's dimensions would mix a product's rows with its columns.
         reads = _passed_loads(node, consumer)
@@ -177,16 +193,15 @@ class FuseEpilogue(Fusion):
 
     def check(self, graph: Draft) -> None:
         producer, consumer = self.nodes(graph)
-        if not _reduces(producer.kernel):
+        if not reduces(producer.kernel):
             raise NotApplicable(f"{producer.name} reduces nothing; try FuseElementwise")
-        if not consumer.kernel.is_map or _reduces(consumer.kernel):
+        if not consumer.kernel.is_map or reduces(consumer.kernel):
             raise NotApplicable(f"{consumer.name} is not elementwise; try FuseStages")
         if self.by_stages(graph) and len(self.stacked(graph).kernel.axes) < len(producer.kernel.axes):
             raise NotApplicable(f"{consumer.name} does not read the result of {producer.name} in step with it")
 
     def by_stages(self, graph: Draft) -> bool:
-        producer, consumer = self.nodes(graph)
-        return not producer.kernel.is_map or bool(_pair(graph, producer, consumer)[0].kept)
+        return not graph[self.producer].kernel.is_map or self.is_shared(graph)
 
     def rewrite(self, graph: Draft) -> None:
         join(graph, *self.nodes(graph), by_stages=self.by_stages(graph))

@@ -7,7 +7,6 @@ from typing import Self
 from workbench.analysis.products import products
 from workbench.errors import NotApplicable
 from workbench.ir import ROW_MAJOR, Axis, Buffer, Layout, Node, Scalar
-from workbench.ir.graph import close_match
 from workbench.ir.scalar import loads
 from workbench.transforms.base import Draft, Keeps, Transform
 from workbench.transforms.packing import column_side, operand_value, read_instead
@@ -15,26 +14,47 @@ from workbench.transforms.packing import column_side, operand_value, read_instea
 
 @dataclass(frozen=True)
 class ChangeLayout(Transform):
-    """Store a value with its dimensions in another order, slowest first. An input of the graph gets a copy."""
+    """Store a value with its dimensions in another order, slowest first. An input of the graph gets a copy.
+
+    With `block=(dimension, width)`, that dimension is cut into blocks, and the place within one varies fastest.
+    """
 
     value: str
     order: tuple[int, ...]
+    block: tuple[int, int] | None = None
 
     keeps = Keeps.ROUNDING
 
+    @classmethod
+    def candidates(cls, graph: Draft, node: Node) -> Iterable[Self]:
+        ranks = {value: graph.type(value).rank for value in node.outputs}
+        return [cls(value, (*range(d), *range(d + 1, rank), d)) for value, rank in ranks.items() for d in range(rank)]
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.order, self.block and (self.block[0], self.block[1]))
+
+    def describe(self, graph: Draft) -> str:
+        return f"{self.title()}: {self.value} to {self.layout}"
+
     def check(self, graph: Draft) -> None:
-        if self.value not in graph.values:
-            raise NotApplicable(f"there is no value {self.value!r}{close_match(self.value, graph.values)}")
-        if sorted(self.order) != list(range(graph.type(self.value).rank)):
+        rank = graph.tensor(self.value).rank
+        if self.block and not (
+            len(self.block) == 2 and self.block[0] in range(rank) and self.block[1] in range(1, 4097)
+        ):
+            raise NotApplicable(f"{self.block} is not a dimension of {self.value!r} and a width from 1 to 4096")
+        if sorted(self.order) != list(range(rank)):
             raise NotApplicable(f"{self.order} is not an order of the dimensions of {graph.type(self.value)}")
         if graph.is_exposed(self.value) or not graph.readers(self.value):
             raise NotApplicable(f"{self.value!r} is unused, or leaves the compiled kernels, so it stays row-major")
+        if graph.values[self.value].layout == self.layout:
+            raise NotApplicable(f"{self.value!r} has that layout already")
 
     def rewrite(self, graph: Draft) -> None:
         if self.value in graph.inputs:
-            read_instead(graph, self.value, Layout(self.order), graph.readers(self.value))
+            read_instead(graph, self.value, self.layout, graph.readers(self.value))
         else:
-            graph.set_layout(self.value, Layout(self.order))
+            graph.set_layout(self.value, self.layout)
 
 
 def _sorted_layout(buffer: Buffer, index: Sequence[Scalar], speed: Callable[[frozenset[Axis]], int]) -> Layout:

@@ -9,12 +9,17 @@ from workbench.transforms.attention import RecognizeAttention
 from workbench.transforms.base import Everywhere, Transform
 from workbench.transforms.batch_norm import FoldBatchNorm
 from workbench.transforms.broadcasts import ShrinkBroadcast
-from workbench.transforms.cleanup import FoldConstants, MergeDuplicates, RemoveDeadCode
+from workbench.transforms.buffers import ReuseBuffer
+from workbench.transforms.cleanup import FoldConstants, MergeDuplicates, RemoveDeadCode, RemoveUnusedResults
+from workbench.transforms.contractions import ReorderEinsum
 from workbench.transforms.fusion import AbsorbView, FuseElementwise, FuseEpilogue, FuseStages
 from workbench.transforms.layout import PropagateLayouts
 from workbench.transforms.packing import PackWeights
 from workbench.transforms.recognize import RecognizeGelu, RecognizeNorm
 from workbench.transforms.scheduling import SetSchedule
+from workbench.transforms.sharing import Recompute
+from workbench.transforms.simplification import FoldPadding, Simplify
+from workbench.transforms.slicing import ComputeUsedSlices
 
 
 def _everywhere(*kinds: type[Transform]) -> tuple[Transform, ...]:
@@ -23,16 +28,16 @@ def _everywhere(*kinds: type[Transform]) -> tuple[Transform, ...]:
 
 # Recognition needs the library nodes, so it comes before fusion turns them into kernels.
 ANY_TARGET = (
-    *_everywhere(RemoveDeadCode, FoldConstants, MergeDuplicates, FoldBatchNorm),
-    *_everywhere(RecognizeNorm, RecognizeGelu, RecognizeAttention),
-    *_everywhere(AbsorbView, FuseElementwise),
+    *_everywhere(RemoveDeadCode, FoldConstants, Simplify, MergeDuplicates, FoldPadding, FoldBatchNorm),
+    *_everywhere(RecognizeNorm, RecognizeGelu, RecognizeAttention, ReorderEinsum),
+    *_everywhere(AbsorbView, RemoveUnusedResults, ComputeUsedSlices, FuseElementwise),
     # Masks built from ranges turn out to be broadcasts and constants only now.
     *_everywhere(ShrinkBroadcast, AbsorbView, FoldConstants, MergeDuplicates, FuseElementwise),
-    *_everywhere(FuseEpilogue, FuseStages, FuseElementwise),
+    *_everywhere(FuseEpilogue, FuseStages, FuseElementwise, Recompute),
 )
 
 RECIPES: dict[str, tuple[Transform, ...]] = {
-    "cpu": (*ANY_TARGET, Everywhere(PackWeights), PropagateLayouts(), Everywhere(SetSchedule)),
+    "cpu": (*ANY_TARGET, Everywhere(PackWeights), PropagateLayouts(), *_everywhere(SetSchedule, ReuseBuffer)),
     "reference": ANY_TARGET,
 }
 

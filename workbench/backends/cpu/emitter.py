@@ -1,7 +1,7 @@
 """One kernel and its schedule as one C function, which runs a range of tasks."""
 
 import itertools
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -9,8 +9,7 @@ from workbench.analysis.addressing import address, addressed, loop_axis, relocat
 from workbench.analysis.cost import count_flops
 from workbench.analysis.machine import lanes_for
 from workbench.backends.code import Code
-from workbench.backends.cpu.nests import NestEmitter, Panels, Tiling
-from workbench.backends.cpu.reductions import ReductionPrinter
+from workbench.backends.cpu.nests import NestEmitter, NestPrinter, Panels, Tiling
 from workbench.backends.memory import ALIGNMENT
 from workbench.backends.printer import c_type
 from workbench.ir import ROW_MAJOR, Axis, Buffer, Int, Kernel, Layout, Scalar, Schedule, Stage, Symbol
@@ -44,8 +43,9 @@ class Emitter:
     def __init__(self, kernel: Kernel, layouts: tuple[Layout, ...], schedule: Schedule, lanes: int) -> None:
         self.kernel, self.layouts, self.schedule, self.lanes = kernel, layouts, schedule, lanes
         self.code = Code()
-        self.out = ReductionPrinter(self.code, {}, lanes)
+        self.out = NestPrinter(self.code, {}, lanes)
         self.tilings = [Tiling(loop_axis(kernel, loop), loop.tile) for loop in schedule.loops]
+        self.shared = [tiling for tiling, loop in zip(self.tilings, schedule.loops, strict=True) if loop.parallel]
         self.tiled = [tiling for tiling in self.tilings if tiling.size > 1]
 
     def flat_local(self, local: Buffer) -> Buffer:
@@ -79,16 +79,24 @@ class Emitter:
         out.names.update({symbol: code.name(symbol.name) for symbol in symbols})
 
         # C honours `restrict` only on parameters, so the work is a function of its own.
-        parameters = [f"{'const ' * (b in kernel.inputs)}{c_type(b.dtype)} *restrict {names[b.name]}" for b in buffers]
+        overlapping = (self.schedule.in_place, kernel.outputs[0].name) if self.schedule.in_place else ()
+        parameters = [
+            f"{'const ' * (b in kernel.inputs)}{c_type(b.dtype)} *"
+            f"{'restrict ' * (b.name not in overlapping)}{names[b.name]}"
+            for b in buffers
+        ]
         parameters += [f"const i64 {out.names[symbol]}" for symbol in symbols]
         code.line(f"INLINE int {NAME}_tasks(")
         for parameter in parameters:
             code.line(f"        {parameter},")
         with out.block("        const i64 first_task, const i64 last_task, i64 *fault)"):
-            task = Axis("(task)", product(tiling.count for tiling in self.tilings))
-            with out.block("for (i64 task = first_task; task < last_task; task++)"):
+            task = Axis("(task)", product(tiling.count for tiling in self.shared))
+            with out.block("for (i64 task = first_task; task < last_task; task++)"), ExitStack() as serial:
                 out.names[task] = "task"
                 panels = self.find_tiles(task)
+                for tiling in self.tilings:
+                    if tiling not in self.shared:
+                        serial.enter_context(out.loop(tiling.number, tiling.count))
                 for stage, nest in zip(stages, self.schedule.nests, strict=True):
                     written = ", ".join(names[store.buffer.name] for store in stage.stores)
                     with out.block(f"/* {written} */") if len(stages) > 1 else nullcontext():
@@ -109,9 +117,10 @@ class Emitter:
         )
 
     def find_tiles(self, task: Axis) -> Panels | None:
-        """Define which tile of each outer loop the task is."""
-        out, band = self.out, self.schedule.band
-        counts = tuple(tiling.count for tiling in self.tilings)
+        """Define which tile of each parallel loop the task is."""
+        all_shared = self.shared == self.tilings
+        out, band = self.out, self.schedule.band if all_shared else 1
+        counts = tuple(tiling.count for tiling in self.shared)
         if band == 1 or counts[-2] == 1:
             numbers = unflatten(task, counts)
             band_start = self.tilings[-2].number if len(counts) > 1 else 0
@@ -124,8 +133,8 @@ class Emitter:
             out.define(height, minimum(counts[-2] - band_start, band))
             out.define(place, within - band_start * counts[-1])
             numbers += [band_start + place % height, place // height]
-        for tiling, number in zip(self.tilings, numbers, strict=True):
+        for tiling, number in zip(self.shared, numbers, strict=True):
             out.define(tiling.number, number)
-        if self.schedule.prefetch is None or len(counts) < 2:
+        if self.schedule.prefetch is None or len(counts) < 2 or not all_shared:
             return None
         return Panels(self.schedule.prefetch, self.tilings[-1], self.tilings[-2], band_start, band)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from workbench.analysis.addressing import stride
 from workbench.backends.cpu.reductions import Block, ReductionPrinter
+from workbench.backends.cpu.transposes import emit_transposed
 from workbench.ir import Axis, Int, Nest, Scalar, Stage
 from workbench.ir.integers import ceil_div, minimum, product
 from workbench.ir.kernel import loop_over
@@ -69,15 +70,30 @@ class Panels:
     band: int
 
 
+class NestPrinter(ReductionPrinter):
+    """Asks the C compiler to unroll the loops that a nest names."""
+
+    unrolled: tuple[tuple[str, int], ...] = ()
+
+    @contextmanager
+    def loop(self, axis: Int, stop: Int | str, start: Int | str = 0, *, unroll: bool = False) -> Iterator[None]:
+        for name, factor in self.unrolled:
+            if isinstance(axis, Axis) and axis.name in (name, f"({name} vector)") and not unroll:
+                self.code.line(f"#pragma GCC unroll {int(factor)}")
+                break
+        with super().loop(axis, stop, start, unroll=unroll):
+            yield
+
+
 class NestEmitter:
     def __init__(
-        self, out: ReductionPrinter, stage: Stage, nest: Nest, tiled: Sequence[Tiling], panels: Panels | None
+        self, out: NestPrinter, stage: Stage, nest: Nest, tiled: Sequence[Tiling], panels: Panels | None
     ) -> None:
         self.out, self.stage, self.nest, self.panels = out, stage, nest, panels
         self.spans = {each.axis.name: each.span for each in tiled} | {a.name: Span.whole(a) for a in stage.axes}
         self.vector = self.spans.get(nest.vector or "")
         self.blocked = self.vector is not None and bool(stage.outermost_reductions)
-        self.row = self.spans[nest.row] if self.blocked and nest.row and nest.rows > 1 else None
+        self.row = self.spans[nest.row] if self.vector and nest.row and nest.rows > 1 else None
         self.block = Block()
         self.widths = [1]  # the numbers of vectors that a block can have
         self.vectors: int | str = 1  # and that this one has
@@ -88,6 +104,7 @@ class NestEmitter:
         scanned = [store.running.name for store in self.stage.stores if store.running]
         innermost_first = dict.fromkeys(reversed([*self.spans, *self.nest.order, *scanned]))
         out.lane_reduction, out.accumulators = None if self.vector else self.nest.vector, self.nest.vectors
+        out.unrolled = self.nest.unroll
         with ExitStack() as loops:
             for name in reversed(innermost_first):
                 span = self.spans[name]
@@ -97,7 +114,9 @@ class NestEmitter:
                     loops.enter_context(self.vector_loop(span))
                 elif span is not self.row:
                     loops.enter_context(out.loop(span.offset, span.limit))
-            if self.row:
+            if self.row and not self.blocked:
+                emit_transposed(out, self.stage, self.row.offset, self.row.limit)
+            elif self.row:
                 self.row_loop(self.row)
             elif self.blocked:
                 self.register_blocks([1], 1)
@@ -190,10 +209,11 @@ class NestEmitter:
     def epilogue_is_light(self) -> bool:
         """Whether it is worth a copy for each accumulator, which saves their trip through memory."""
         out, stores = self.out, self.stage.stores
-        nodes = walk((root for store in stores for root in store.roots), lambda node: node.op != "reduce")
+        nodes = walk((root for store in stores for root in store.roots), lambda node: not node.bound_axes)
         positions = [node.index[0] for node in nodes if node.op == "load"] + [store.index[0] for store in stores]
         cycles = sum(PRIMITIVES[node.op].cycles for node in nodes if node.op in PRIMITIVES)
-        return cycles <= _LIGHT_EPILOGUE_CYCLES and all(stride(each, out.lane) in (0, 1) for each in positions)
+        light = cycles <= _LIGHT_EPILOGUE_CYCLES and not any(node.op == "loop" for node in nodes)
+        return light and all(stride(each, out.lane) in (0, 1) for each in positions)
 
     def register_blocks(self, heights: list[int], rows: int | str) -> None:
         out = self.out

@@ -1,0 +1,51 @@
+"""Random legal steps on random graphs, at awkward and symbolic sizes: compiled results stay equal to NumPy's."""
+
+import numpy as np
+import pytest
+from random_graphs import RandomGraph, random_step
+
+from support import assert_same
+from workbench.transforms import Specialize
+
+
+def check(program, ws, feeds):
+    compiled = ws.compile("cpu", threads=2)
+    for sizes, feed in feeds:
+        found, expected = compiled(feed), program.expected(sizes)
+        assert list(found) == list(expected)
+        for name, array in expected.items():
+            scale = max(float(np.abs(array).max(initial=0)), 1)
+            assert_same({name: found[name]}, {name: array.astype(found[name].dtype)}, rtol=1e-3, atol=2e-4 * scale)
+
+
+def run_sequence(seed, steps=8):
+    program = RandomGraph(seed)
+    ws, rng = program.workspace, np.random.default_rng([seed, 1])
+    feeds = [(sizes, program.feed(sizes)) for sizes in program.size_choices]
+    optimize_at = rng.integers(0, 2 * steps)
+    for number in range(steps):
+        if number == optimize_at:
+            ws.optimize("cpu")
+        if (step := random_step(ws, rng)) is not None:
+            ws.apply(step)
+            if isinstance(step, Specialize):
+                feeds = feeds[:1]
+    try:
+        check(program, ws, feeds)
+        if seed % 2:
+            ws.optimize("cpu")
+            check(program, ws, feeds)
+    except Exception as error:
+        error.add_note(str(ws.history))
+        raise
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_steps_keep_results(seed):
+    run_sequence(seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(24, 300))
+def test_many_more_random_steps_keep_results(seed):
+    run_sequence(seed, steps=4 + seed % 16)

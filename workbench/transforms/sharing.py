@@ -1,0 +1,137 @@
+"""Fusion where a value has several readers."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+from workbench.analysis.products import products, read_count
+from workbench.errors import NotApplicable
+from workbench.ir import Node
+from workbench.ir.builder import merged_origins
+from workbench.ir.integers import evaluate
+from workbench.ir.primitives import PRIMITIVES
+from workbench.transforms.base import AtNode, Draft, Transform
+from workbench.transforms.fusion import LARGEST_BODY, FuseElementwise, join, joined_label, paired, reduces
+from workbench.transforms.joining import inline, side_by_side
+
+_MOST_SIBLINGS = 8
+# Recomputing pays while an element costs less than its trip through memory, even when it is read several times.
+_CHEAP_CYCLES = 12.0
+_MOST_LOADS = 16
+
+
+@dataclass(frozen=True)
+class FuseSiblings(Transform):
+    """Run two nodes that read the same value in one kernel, so that it is read from memory once."""
+
+    first: str
+    second: str
+
+    @classmethod
+    def candidates(cls, graph: Draft, node: Node) -> Iterable[Self]:
+        near = [reader for value in node.inputs for reader in graph.readers(value)[:_MOST_SIBLINGS]]
+        return [cls(node.name, other.name) for other in dict.fromkeys(near) if other is not node]
+
+    @classmethod
+    def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
+        def suits(each: Node) -> bool:
+            return not each.kernel.is_view and not products(each.kernel) and len(each.kernel.body) <= LARGEST_BODY // 2
+
+        shared = [value for value in node.inputs if value not in graph.constants] if suits(node) else []
+        near = (reader for value in shared for reader in graph.readers(value)[:_MOST_SIBLINGS])
+        return [cls(node.name, other.name) for other in dict.fromkeys(near) if other.name > node.name and suits(other)]
+
+    def describe(self, graph: Draft) -> str:
+        first, second = self.named_nodes(graph)
+        return f"{self.title()}: {first.label} at {first.name} with {second.label} at {second.name}"
+
+    def check(self, graph: Draft) -> None:
+        first, second = graph.computed(self.first), graph.computed(self.second)
+        if first is second or set(first.inputs).isdisjoint(second.inputs):
+            raise NotApplicable(f"{first.name} and {second.name} are not two nodes that read the same value")
+        for earlier, later in ((first, second), (second, first)):
+            if graph.first_leading_to([earlier], later):
+                raise NotApplicable(f"{later.name} needs the result of {earlier.name}")
+        if not side_by_side(paired(graph, first, second)[0]).kernel.axes:
+            raise NotApplicable(f"{first.name} and {second.name} share no outer axis, so nothing would stay in cache")
+
+    def rewrite(self, graph: Draft) -> None:
+        first, second = graph[self.first], graph[self.second]
+        pair, values = paired(graph, first, second)
+        sealed = side_by_side(pair)
+        graph.remove(first)
+        graph.remove(second)
+        graph.add(
+            sealed.kernel,
+            [values[number] for number in sealed.inputs],
+            [values[number] for number in sealed.outputs],
+            name=first.name,
+            label=joined_label(first, second),
+            origins=merged_origins([first, second]),
+        )
+
+
+@dataclass(frozen=True)
+class FuseShared(FuseElementwise):
+    """Fuse a map that several nodes read into one of them, which then writes both results."""
+
+    @classmethod
+    def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
+        if not node.kernel.is_map or node.kernel.is_view or all(map(graph.sole_reader, node.outputs)):
+            return []
+        readers = (reader for value in node.outputs for reader in graph.readers(value)[:_MOST_SIBLINGS])
+        return [
+            cls(node.name, reader.name)
+            for reader in dict.fromkeys(readers)
+            if not reader.kernel.is_view and reader.kernel.is_map and not reduces(reader.kernel)
+            if len(node.kernel.body) + len(reader.kernel.body) <= LARGEST_BODY
+        ]
+
+
+@dataclass(frozen=True)
+class Recompute(AtNode):
+    """Compute a map's elements again wherever they are read, as in a stencil, and never store them."""
+
+    @classmethod
+    def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
+        kernel = node.kernel
+        if not kernel.is_map or kernel.is_view or len(node.outputs) > 1 or kernel.stages[0].bound_axes:
+            return []
+        (value,), readers = node.outputs, graph.readers(node.outputs[0])
+        in_cache = evaluate(graph.type(value).nbytes, graph.sizes) <= graph.machine.core_cache_bytes
+
+        if in_cache or graph.is_exposed(value) or not readers or any(products(reader.kernel) for reader in readers):
+            return []
+        cycles = sum(PRIMITIVES[part.op].cycles for part in kernel.body if part.op in PRIMITIVES)
+        elements, reads, fetched = evaluate(graph.type(value).size, graph.sizes), 0, 0
+        for reader in readers:
+            buffers = {
+                buffer for buffer, name in zip(reader.kernel.inputs, reader.inputs, strict=True) if name == value
+            }
+            reads += read_count(reader.kernel, buffers, graph.sizes)
+            fetched += sum(evaluate(graph.type(v).nbytes, graph.sizes) for v in set(node.inputs) - set(reader.inputs))
+        saved = (1 + len(readers)) * graph.type(value).dtype.itemsize * elements
+        saved += sum(evaluate(graph.type(operand).nbytes, graph.sizes) for operand in set(node.inputs))
+        if cycles * (reads - elements) > _CHEAP_CYCLES * elements or fetched >= saved:
+            return []
+        bodies = [inline(paired(graph, node, reader)[0]).kernel.body for reader in readers]
+        small = all(len(body) <= LARGEST_BODY and sum(n.op == "load" for n in body) <= _MOST_LOADS for body in bodies)
+        return [cls(node.name)] if small else []
+
+    def check(self, graph: Draft) -> None:
+        node = graph.computed(self.node)
+        if not node.kernel.is_map:
+            raise NotApplicable(
+                f"{node.name} has stages, so its elements cannot be computed one by one; try FuseStages"
+            )
+        if not self.readers(graph):
+            raise NotApplicable(f"no kernel reads the result of {node.name}")
+
+    def readers(self, graph: Draft) -> list[str]:
+        readers = (reader for value in graph[self.node].outputs for reader in graph.readers(value))
+        return list(dict.fromkeys(reader.name for reader in readers if not reader.kernel.is_opaque))
+
+    def rewrite(self, graph: Draft) -> None:
+        for reader in self.readers(graph):
+            if reader in graph.nodes and self.node in graph.nodes:
+                join(graph, graph[self.node], graph[reader], by_stages=False)
