@@ -1,0 +1,1 @@
+"""Who owns what, which messages that takes, and how long a network needs for them."""
