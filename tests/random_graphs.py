@@ -11,6 +11,9 @@ from workbench import transforms
 from workbench.ir import GraphBuilder, Symbol
 from workbench.ir.types import concrete
 from workbench.ops import Conv, Copy, Gather, Norm, Pad, Pool, Scan, Slide, Softmax, Tensor, concat, primitive, where
+from workbench.ops.scatter import ScatterElements
+from workbench.ops.tensor import slice_run
+from workbench.ops.update import UpdateSlice
 from workbench.transforms import ChangeLayout, Draft, EveryRepeat, PackWeights, Tile, Unroll
 
 EXTENTS = [1, 2, 3, 5, 7, 16, 17, 33, 70, Symbol("p"), Symbol("p"), Symbol("q")]
@@ -165,6 +168,31 @@ class RandomGraph:
     def make_scan(self, x):
         d = self.axis(x)
         return self.means(x.apply(Scan("max", d)), lambda a: np.maximum.accumulate(a, d), x)
+
+    def make_scatter(self, x):
+        d = self.axis(x)
+        if not all(isinstance(extent, int) for extent in x.shape):
+            return None
+        indices = self.rng.integers(0, x.shape[d], x.shape)
+
+        def scatter(a):
+            result, places = a.copy(), list(np.indices(a.shape))
+            np.add.at(result, (*places[:d], indices, *places[d + 1 :]), a)
+            return result
+
+        return self.means(x.apply(ScatterElements(d, "add"), Tensor.constant(self.graph, indices), x), scatter, x)
+
+    def make_assignment(self, x):
+        d, cut = self.axis(x), self.pick([(None, None, 2), (-2, None, 1), (None, None, -3)])
+        part = self.make_unary(self.cut(x, d, cut))
+        runs = [slice_run(extent, *(cut if place == d else (None, None, 1))) for place, extent in enumerate(x.shape)]
+
+        def assign(a, b):
+            result = a.copy()
+            result[(slice(None),) * d + (slice(*cut),)] = b
+            return result
+
+        return self.means(x.apply(UpdateSlice(*zip(*runs, strict=True)), part), assign, x, part)
 
     def make_softmax(self, x):
         axes = tuple(sorted({self.axis(x), self.pick([x.rank - 1, self.axis(x)])}))

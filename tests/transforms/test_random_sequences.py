@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from random_graphs import RandomGraph, random_step
 
-from support import assert_same
+import workbench as wb
+from support import MACHINE, assert_same
 from workbench.transforms import Specialize
 
 
@@ -16,6 +17,17 @@ def check(program, ws, feeds):
         for name, array in expected.items():
             scale = max(float(np.abs(array).max(initial=0)), 1)
             assert_same({name: found[name]}, {name: array.astype(found[name].dtype)}, rtol=1e-3, atol=2e-4 * scale)
+
+
+def check_empty(program, ws):
+    """NumPy refuses a maximum of nothing, so here the first version gives the answer."""
+    feed = program.feed({"p": 0, "q": 3})
+    try:
+        expected = wb.Workspace(ws.history[0].graph, machine=MACHINE).compile("reference")(feed)
+    except wb.WorkbenchError:
+        return
+    if all(np.isfinite(array).all() for array in expected.values()):
+        assert_same(ws.compile("cpu", threads=2)(feed), expected, rtol=1e-2, atol=1e-2)
 
 
 def run_sequence(seed, steps=8):
@@ -32,7 +44,10 @@ def run_sequence(seed, steps=8):
                 feeds = feeds[:1]
     try:
         check(program, ws, feeds)
+        if len(feeds) > 1:
+            check_empty(program, ws)
         if seed % 2:
+            ws.suggest()
             ws.optimize("cpu")
             check(program, ws, feeds)
     except Exception as error:

@@ -35,6 +35,11 @@ def relocate(stage: Stage, relocation: Relocation) -> Stage:
     return Stage(stage.axes, tuple(stores))
 
 
+def digits_of(position: Int, extents: tuple[Int, ...]) -> list[Int]:
+    """The index of a point of loops that run as one. Loops over nothing have no points, so any answer will do."""
+    return unflatten(position, tuple(1 if extent == 0 else extent for extent in extents))
+
+
 def loop_axis(kernel: Kernel, loop: Loop) -> Axis:
     extents = {axis.name: axis.extent for axis in kernel.axes}
     return Axis(loop.name, product(extents[name] for name in loop.axes))
@@ -49,7 +54,7 @@ def addressed(kernel: Kernel, layouts: tuple[Layout, ...], groups: tuple[tuple[s
         axes = [by_name[name] for name in group]
         if len(axes) > 1:
             collapsed = loop_axis(kernel, Loop(group))
-            digits.update(zip(axes, unflatten(collapsed, tuple(axis.extent for axis in axes)), strict=True))
+            digits.update(zip(axes, digits_of(collapsed, tuple(axis.extent for axis in axes)), strict=True))
     placed = dict(zip(kernel.inputs + kernel.outputs, layouts, strict=True))
 
     def flat(buffer: Buffer, index: tuple[Scalar, ...]) -> tuple[Buffer, Scalar] | None:

@@ -4,6 +4,7 @@ from workbench.transforms import expanders
 from workbench.transforms.attention import RecognizeAttention
 from workbench.transforms.base import AtNode, Draft, Everywhere, Keeps, Repeated, Transform
 from workbench.transforms.batch_norm import FoldBatchNorm
+from workbench.transforms.bodies import Inside
 from workbench.transforms.broadcasts import ShrinkBroadcast
 from workbench.transforms.buffers import LocalBuffer, ReuseBuffer
 from workbench.transforms.cleanup import (
@@ -49,6 +50,7 @@ __all__ = [
     "FuseShared",
     "FuseSiblings",
     "FuseStages",
+    "Inside",
     "Interchange",
     "KeepOutputs",
     "Keeps",

@@ -11,6 +11,7 @@ from typing import ClassVar, Self
 from workbench.analysis.machine import Setting
 from workbench.errors import NotApplicable
 from workbench.ir import Graph, Node, TensorType, verify
+from workbench.ir.regions import DriverOperator
 from workbench.transforms.draft import Draft
 
 
@@ -34,6 +35,7 @@ class Transform:
 
     keeps: ClassVar[Keeps] = Keeps.EXACT
     suggested: ClassVar[bool] = True  # false for a kind whose proposals never change the predicted cost
+    benefit: ClassVar[str] = ""  # why it saves time, if not by saving bytes or flops
     plain_text: ClassVar[tuple[str, ...]] = ()  # the fields whose text is not the name of a node or a value
 
     def __init_subclass__(cls, *, abstract: bool = False) -> None:
@@ -118,9 +120,25 @@ class Transform:
         return before
 
 
+def helps_a_body(step: Transform, graph: Draft) -> bool:
+    """Whether the step applies within any If or Loop."""
+    return any(step.applies(Draft(body, graph.setting)) for n in graph.nodes.values() for body in n.subgraphs.values())
+
+
+def rewrite_bodies(step: Transform, graph: Draft) -> None:
+    """Take the step within every If and Loop where it applies."""
+
+    def change(body: Graph) -> Graph:
+        return step.apply(body, graph.setting) if step.applies(Draft(body, graph.setting)) else body
+
+    for node in list(graph.nodes.values()):
+        if isinstance(node.op, DriverOperator) and node.subgraphs and (op := node.op.map_subgraphs(change)) != node.op:
+            graph.update(node, op=op)
+
+
 @dataclass(frozen=True)
 class Everywhere(Transform):
-    """Apply a kind of transformation wherever it is worthwhile, until it no longer is."""
+    """Apply a kind of transformation wherever it is worthwhile, in If and Loop too, until it no longer is."""
 
     kind: type[Transform]
 
@@ -132,10 +150,11 @@ class Everywhere(Transform):
         return f"{self.kind.title()} everywhere"
 
     def check(self, graph: Draft) -> None:
-        if next(self.kind.matches(graph), None) is None:
+        if next(self.kind.matches(graph), None) is None and not helps_a_body(self, graph):
             raise NotApplicable(f"{self.kind.__name__} finds nothing to do in this graph")
 
     def rewrite(self, graph: Draft) -> None:
+        rewrite_bodies(self, graph)
         for _ in range(len(graph.nodes) + 2):
             settled = True
             for match in self.kind.matches(graph):

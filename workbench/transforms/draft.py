@@ -76,7 +76,9 @@ class Draft(GraphBuilder):
         return super()._link(node)
 
     def _successors(self, node: Node) -> list[Node]:
-        return [reader for value in node.outputs for reader in self.readers(value)]
+        readers = [reader for value in node.outputs for reader in self.readers(value)]
+        sized = (other for other in self.nodes.values() if other is not node and other.symbols & {*node.binds})
+        return [*readers, *sized] if node.binds else readers
 
     def _current_ranks(self) -> dict[str, int]:
         """Mended around each edit, so that a pass which asks at every node stays linear."""
@@ -86,8 +88,7 @@ class Draft(GraphBuilder):
             if not pending:
                 return ranks
             if (node := self.nodes.get(pending.pop())) is not None:
-                sources = filter(None, map(self.producer, node.inputs))
-                rank = ranks[node.name] = 1 + max((ranks.get(source.name, 0) for source in sources), default=0)
+                rank = ranks[node.name] = 1 + max((ranks.get(source, 0) for source in self.sources(node)), default=0)
                 pending += [later.name for later in self._successors(node) if ranks.get(later.name, 0) <= rank]
         self._ranks = {node.name: place * _RANK_GAP for place, node in enumerate(self.ordered())}
         return self._ranks

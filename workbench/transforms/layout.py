@@ -8,7 +8,7 @@ from workbench.analysis.products import products
 from workbench.errors import NotApplicable
 from workbench.ir import ROW_MAJOR, Axis, Buffer, Layout, Node, Scalar
 from workbench.ir.scalar import loads
-from workbench.transforms.base import Draft, Keeps, Transform
+from workbench.transforms.base import Draft, Keeps, Transform, helps_a_body, rewrite_bodies
 from workbench.transforms.packing import column_side, operand_value, read_instead
 
 
@@ -118,6 +118,7 @@ class PropagateLayouts(Transform):
     """Give each product contiguous columns, as in channels-last, and carry that order through the nodes around it."""
 
     keeps = Keeps.ROUNDING
+    benefit = "products read and write across the grain of memory"
 
     @classmethod
     def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
@@ -140,9 +141,10 @@ class PropagateLayouts(Transform):
         }
 
     def check(self, graph: Draft) -> None:
-        if not self.changes(graph):
+        if not self.changes(graph) and not helps_a_body(self, graph):
             raise NotApplicable("every product already finds its operands in the order it wants")
 
     def rewrite(self, graph: Draft) -> None:
+        rewrite_bodies(self, graph)
         for value, layout in self.changes(graph).items():
             ChangeLayout(value, layout.order).rewrite(graph)

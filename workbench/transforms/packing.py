@@ -48,13 +48,14 @@ def read_instead(graph: Draft, value: str, layout: Layout, readers: list[Node]) 
 class PackWeights(Transform):
     """Cut the weights of a product or convolution into panels, `width` columns each, that are read front to back.
 
-    Constants are packed once, at compile time. Any other operand is packed by a copy on each run.
+    Constants are packed at compile time, and parameters when they change. Any other operand is packed by a copy on each run.
     """
 
     node: str
     width: int = 64
 
     keeps = Keeps.ROUNDING
+    benefit = "the rows of the weights lie far apart in memory"
 
     @classmethod
     def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
@@ -64,9 +65,14 @@ class PackWeights(Transform):
         lanes = lanes_for(node.kernel, graph.machine.vector_bytes)
         columns = evaluate(graph.type(value).shape[(layout.block or (0,))[0]], graph.sizes)
         rows = evaluate(product(axis.extent for axis in found.own_axes(1 - side)), graph.sizes)
-        if 2 * columns < lanes or (value not in graph.constants and rows < _ROWS_THAT_REPAY_A_COPY):
+        packed_once = value in graph.constants or value in graph.defaults
+        if 2 * columns < lanes or (not packed_once and rows < _ROWS_THAT_REPAY_A_COPY):
             return []
         return [cls(node.name, lanes * min(graph.machine.block_vectors, -(-columns // lanes)))]
+
+    @classmethod
+    def candidates(cls, graph: Draft, node: Node) -> Iterable[Self]:
+        return cls.propose(graph, node) or [cls(node.name)]
 
     def parts(self, graph: Draft) -> tuple[Product, int, str, Layout]:
         node = graph[self.node]

@@ -8,7 +8,7 @@ from typing import Self
 from workbench.errors import NotApplicable
 from workbench.ir import Axis, Int, Node, Scalar, Stage
 from workbench.ir.integers import bounds, evaluate, is_nonnegative, maximum, minimum, terms_of
-from workbench.ir.kernel import loop_over, real_axes
+from workbench.ir.kernel import loop_over, real_axes, store
 from workbench.ir.scalar import as_scalar
 from workbench.ir.simplify import substitute
 from workbench.transforms.base import AtNode, Draft, Keeps
@@ -85,8 +85,9 @@ def _narrow(graph: Draft, node: Node) -> None:
     part, (old,) = operation.part, operation.part.outputs
     shape = tuple(windows[d].count if d in windows else extent for d, extent in enumerate(old.shape))
     new = operation.new_buffer(replace(old, name="used", shape=shape))
-    (result,) = (store for stage in part.stages for store in stage.stores if store.buffer == old)
-    dense = {axis: windows[d] for d, axis in enumerate(result.dense_axes or ()) if axis and d in windows}
+    (result,) = (each for stage in part.stages for each in stage.stores if each.buffer == old)
+    along = result.dense_axes or ()
+    dense = {axis: windows[d] for d, axis in enumerate(along) if axis and d in windows}
     shorter = {axis: loop_over(axis.name, window.count) for axis, window in dense.items()}
     places = {axis: window.start + window.step * shorter[axis] for axis, window in dense.items()}
 
@@ -94,20 +95,20 @@ def _narrow(graph: Draft, node: Node) -> None:
         # An axis of the last stage alone, such as a softmax's row, stays whole in the stages before it.
         own = {axis: place for axis, place in places.items() if axis in part.axes or result in stage.stores}
         stores = stage.map(lambda root: substitute(root, own)).stores
+        if result in stage.stores:
+            stores = (store(new, [shorter.get(axis, axis) if axis else 0 for axis in along], stores[0].value),)
         return Stage(real_axes(shorter[axis] if axis in own else axis for axis in stage.axes), stores)
 
     def within(index: tuple[Scalar, ...]) -> Iterable[Scalar]:
         for d, position in enumerate(index):
-            place = position.integer
-            yield (
-                as_scalar((place - windows[d].start) // windows[d].step)
-                if d in windows and place is not None
-                else position
-            )
+            if (window := windows.get(d)) and position.integer is not None:
+                distance = position.integer - window.start
+                position = as_scalar(distance if window.step == 1 else distance // window.step)
+            yield position
 
     graph.remove(node)
     outer = real_axes(shorter.get(axis, axis) for axis in part.axes)
-    (name,) = operation.add(outer, reindexed(map(narrowed, part.stages), old, new, within), [new]).outputs
+    (name,) = operation.add(outer, list(map(narrowed, part.stages)), [new]).outputs
     for reader in graph.readers(value):
         reading = Operation(graph, reader)
         stages = reindexed(reading.part.stages, reading.buffer(value), reading.buffer(name), within)

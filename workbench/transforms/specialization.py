@@ -32,15 +32,18 @@ def specialized(data: Any, sizes: Mapping[Symbol, int]) -> Any:
     if isinstance(data, Graph):
         _specialize(builder := GraphBuilder(data), sizes)
         return builder.finish()
-    if isinstance(data, tuple):
+    if type(data) is tuple:
         return tuple(specialized(each, sizes) for each in data)
     if is_dataclass(data) and not isinstance(data, type | Constant):
-        return replace(data, **{f.name: specialized(getattr(data, f.name), sizes) for f in fields(data) if f.init})
+        parts = {each.name: getattr(data, each.name) for each in fields(data) if each.init}
+        changed = {name: new for name, old in parts.items() if (new := specialized(old, sizes)) is not old}
+        return replace(data, **changed) if changed else data
     return data
 
 
 def _specialize(graph: GraphBuilder, sizes: Mapping[Symbol, int]) -> None:
     nodes, requirements = graph.ordered(), list(graph.requirements.values())
+    graph.given = [symbol for symbol in graph.given if symbol not in sizes]
     graph.requirements.clear()
     for requirement in requirements:
         graph.require(specialized(requirement, sizes))

@@ -5,7 +5,7 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from workbench.analysis.addressing import address, addressed, loop_axis, relocate
+from workbench.analysis.addressing import address, addressed, digits_of, loop_axis, relocate
 from workbench.analysis.cost import count_flops
 from workbench.analysis.machine import lanes_for
 from workbench.backends.code import Code
@@ -15,7 +15,6 @@ from workbench.backends.printer import c_type
 from workbench.ir import ROW_MAJOR, Axis, Buffer, Int, Kernel, Layout, Scalar, Schedule, Stage, Symbol
 from workbench.ir.integers import ceil_div, minimum, product, total
 from workbench.ir.scalar import as_scalar
-from workbench.ops.views import unflatten
 
 NAME = "KERNEL_NAME"
 _ENTRY_PARAMETERS = "void *const *buffers, const i64 *sizes, char *scratch, i64 first_task, i64 last_task, i64 *fault"
@@ -122,10 +121,10 @@ class Emitter:
         out, band = self.out, self.schedule.band if all_shared else 1
         counts = tuple(tiling.count for tiling in self.shared)
         if band == 1 or counts[-2] == 1:
-            numbers = unflatten(task, counts)
+            numbers = digits_of(task, counts)
             band_start = self.tilings[-2].number if len(counts) > 1 else 0
         else:
-            *numbers, within = unflatten(task, (*counts[:-2], counts[-2] * counts[-1]))
+            *numbers, within = digits_of(task, (*counts[:-2], counts[-2] * counts[-1]))
             band_start, height, place = (
                 Axis(f"(band {name})", task.extent + band) for name in ("start", "height", "task")
             )
