@@ -48,7 +48,7 @@ def read_instead(graph: Draft, value: str, layout: Layout, readers: list[Node]) 
 class PackWeights(Transform):
     """Cut the weights of a product or convolution into panels, `width` columns each, that are read front to back.
 
-    Constants are packed at compile time, and parameters when they change. Any other operand is packed by a copy on each run.
+    Constants are packed at compile time, parameters when they change, and any other operand by a copy on each run.
     """
 
     node: str
