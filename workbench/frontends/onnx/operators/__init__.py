@@ -1,5 +1,7 @@
-"""The lowerings, one file for each family of operators. Importing them registers them."""
+"""The lowerings, one file for each family of operators. Importing this package registers them all."""
 
-from workbench.frontends.onnx.operators import creation, elementwise, indexing, products, reductions, shapes, windows
+import importlib
+import pkgutil
 
-__all__ = ["creation", "elementwise", "indexing", "products", "reductions", "shapes", "windows"]
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

@@ -1,20 +1,21 @@
-"""Arithmetic, logic, casts and activations."""
+"""Arithmetic, comparison and logic."""
 
 import operator
 from functools import partial, reduce
 
 import numpy as np
-from onnx import helper
 
+from workbench.frontends.onnx.operators.checks import one_of
+from workbench.frontends.onnx.operators.precision import as_real, widened
 from workbench.frontends.onnx.registry import lowers
 from workbench.ir import Scalar
-from workbench.ir.scalar import apply, select
-from workbench.ir.types import FLOAT64, is_float
-from workbench.ops import Gelu, Tensor, pointwise, primitive, where
+from workbench.ir.scalar import FALSE, apply, select
+from workbench.ir.types import FLOAT32, FLOAT64, is_float
+from workbench.ops import Tensor, pointwise, primitive, where
 
 _PRIMITIVES = {
     **{name: name.lower() for name in ("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Floor", "Ceil", "Round", "Sqrt")},
-    **{name: name.lower() for name in ("Exp", "Log", "Erf", "Sin", "Cos", "Tan", "Asin", "Acos", "Atan")},
+    **{name: name.lower() for name in ("Exp", "Expm1", "Log", "Log1p", "Sin", "Cos", "Tan", "Asin", "Acos", "Atan")},
     **{name: name.lower() for name in ("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh", "And", "Or", "Xor", "Not")},
     **{f"Bitwise{name}": name.lower() for name in ("And", "Or", "Xor", "Not")},
     "Less": "lt",
@@ -42,20 +43,35 @@ def identity(x: Tensor) -> Tensor:
     return x
 
 
+@lowers("Mean")
+@widened
+def mean(*operands: Tensor) -> Tensor:
+    return _fold("add", *operands) / len(operands)
+
+
 @lowers("Mod")
 def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     return primitive("rem" if fmod else "mod", a, b)
 
 
 @lowers("Pow")
-def power(base: Tensor, exponent: Tensor) -> Tensor:
-    def formula(x: Scalar, y: Scalar) -> Scalar:
-        if y.op == "const" and y.constant in (1, 2, 3, 4):
-            return reduce(operator.mul, [x] * int(y.constant))
+@widened
+def power(base: Tensor, exponent: Tensor | float) -> Tensor:
+    def formula(x: Scalar, y: Scalar | float) -> Scalar:
+        known = y if not isinstance(y, Scalar) else y.constant if y.op == "const" else None
+        if known in (1, 2, 3, 4):
+            return reduce(operator.mul, [x] * int(known))
+        if not isinstance(y, Scalar):
+            return apply("pow", x, y)
         common = x.dtype if x.dtype == y.dtype or not (is_float(x.dtype) or is_float(y.dtype)) else FLOAT64
         return apply("pow", x.cast(common), y.cast(common)).cast(x.dtype)
 
     return pointwise("pow", formula, base, exponent)
+
+
+@lowers("Erf")
+def erf(x: Tensor) -> Tensor:
+    return primitive("erf", as_real(x)).cast(x.dtype)
 
 
 @lowers("Reciprocal")
@@ -63,39 +79,32 @@ def reciprocal(x: Tensor) -> Tensor:
     return 1.0 / x
 
 
+@lowers("Sign")
+def sign(x: Tensor) -> Tensor:
+    def formula(v: Scalar) -> Scalar:
+        return select(v.ne(v), v, (v > 0).cast(v.dtype) - (v < 0).cast(v.dtype))
+
+    return pointwise("sign", formula, x)
+
+
+@lowers("BitShift")
+def bit_shift(x: Tensor, count: Tensor, *, direction: str) -> Tensor:
+    one_of("direction", direction, ("LEFT", "RIGHT"))
+    return primitive("shl" if direction == "LEFT" else "shr", x, count)
+
+
 @lowers("IsNaN")
 def is_nan(x: Tensor) -> Tensor:
     return pointwise("isnan", lambda v: v.ne(v), x)
 
 
-@lowers("Cast")
-def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return x.cast(helper.tensor_dtype_to_np_dtype(to))
+@lowers("IsInf")
+def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    def formula(v: Scalar) -> Scalar:
+        wide = v if v.dtype == FLOAT64 else v.cast(FLOAT32)  # most 8-bit floats cannot hold the constant
+        return (wide.eq(-np.inf) if detect_negative else FALSE) | (wide.eq(np.inf) if detect_positive else FALSE)
 
-
-@lowers("CastLike")
-def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return x.cast(like.dtype)
-
-
-@lowers("Relu")
-def relu(x: Tensor) -> Tensor:
-    return pointwise("relu", lambda v: apply("max", v, 0), x)
-
-
-@lowers("LeakyRelu")
-def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
-    return pointwise("leaky_relu", lambda v: select(v < 0, alpha * v, v), x)
-
-
-@lowers("Sigmoid")
-def sigmoid(x: Tensor) -> Tensor:
-    return pointwise("sigmoid", lambda v: 1.0 / (1.0 + apply("exp", -v)), x)
-
-
-@lowers("Gelu")
-def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
-    return x.apply(Gelu(approximate == "tanh"))
+    return pointwise("isinf", formula, x)
 
 
 @lowers("Clip", since=11)

@@ -1,36 +1,68 @@
-"""Reductions, scans, softmax and normalisation."""
+"""Reductions, scans, softmax and order statistics."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
-from workbench.errors import ModelError
-from workbench.frontends.onnx.registry import integers_in, lowers
-from workbench.ops import BatchNorm, Norm, Scan, Softmax, Tensor, pointwise, primitive
-from workbench.ops.broadcasting import normalize_axis
+import numpy as np
+
+from workbench.frontends.onnx.operators.checks import fixed, only
+from workbench.frontends.onnx.operators.precision import as_real, widened
+from workbench.frontends.onnx.registry import integers_in, lowers, sizes_in
+from workbench.ir import Buffer, Int, Scalar
+from workbench.ir.integers import product
+from workbench.ir.scalar import select
+from workbench.ops import ArgReduce, Scan, Softmax, Sort, Tensor, pointwise, primitive, tabulate, with_item
+from workbench.ops.broadcasting import normalize_axes, normalize_axis
+
+
+def _log_sum_exp(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
+    peak = pointwise("finite", lambda v: select(abs(v) < np.inf, v, 0), x.reduce("max", axes, keepdims=True))
+    result = primitive("log", primitive("exp", x - peak).sum(axes, keepdims=True)) + peak
+    return result if keepdims else result.squeeze(axes)
+
+
+# Each takes a tensor, the axes and keepdims.
+_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
+    "Sum": Tensor.sum,
+    "Mean": Tensor.mean,
+    "Prod": lambda x, *over: x.reduce("mul", *over),
+    "Min": lambda x, *over: x.reduce("min", *over),
+    "Max": lambda x, *over: x.reduce("max", *over),
+    "L1": lambda x, *over: primitive("abs", x).sum(*over),
+    "SumSquare": lambda x, *over: (x * x).sum(*over),
+    "L2": lambda x, *over: primitive("sqrt", ((real := as_real(x)) * real).sum(*over)),
+    "LogSum": lambda x, *over: primitive("log", as_real(x).sum(*over)),
+    "LogSumExp": lambda x, *over: _log_sum_exp(as_real(x), *over),
+}
 
 
 def reduction(
-    kind: str,
+    name: str,
     x: Tensor,
     axes: Tensor | Sequence[int] | None = None,
     *,
     keepdims: int = 1,
     noop_with_empty_axes: int = 0,
 ) -> Tensor:
-    chosen = [] if axes is None else integers_in(axes)
-    return x if noop_with_empty_axes and not chosen else x.reduce(kind, chosen or None, bool(keepdims))
+    # With no axes to reduce, what comes before and after the reduction, such as a square, still applies.
+    chosen = ([] if axes is None else integers_in(axes)) or ([] if noop_with_empty_axes else range(x.rank))
+    return _REDUCTIONS[name](x, normalize_axes(chosen, x.rank), bool(keepdims)).cast(x.dtype)
 
 
-for _name, _kind in {"Sum": "add", "Prod": "mul", "Min": "min", "Max": "max", "Mean": "mean"}.items():
-    lowers(f"Reduce{_name}")(partial(reduction, _kind))
+for _name in _REDUCTIONS:
+    lowers(f"Reduce{_name}")(widened(partial(reduction, _name)))
 
 
-@lowers("CumSum")
-def cumulative_sum(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    return x.apply(Scan("add", normalize_axis(integers_in(axis)[0], x.rank), bool(exclusive), bool(reverse)))
+def cumulative(kind: str, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    along = normalize_axis(fixed(only(integers_in(axis), "axis"), "axis"), x.rank)
+    return x.apply(Scan(kind, along, bool(exclusive), bool(reverse)))
 
 
-def _from_axis_on(x: Tensor, axis: int) -> tuple[int, ...]:
+lowers("CumSum")(widened(partial(cumulative, "add")))
+lowers("CumProd")(widened(partial(cumulative, "mul")))
+
+
+def from_axis_on(x: Tensor, axis: int) -> tuple[int, ...]:
     return tuple(range(normalize_axis(axis, x.rank), x.rank))
 
 
@@ -39,49 +71,39 @@ def softmax(log: bool, x: Tensor, *, axis: int = -1) -> Tensor:
 
 
 def flattening_softmax(log: bool, x: Tensor, *, axis: int = 1) -> Tensor:
-    return x.apply(Softmax(_from_axis_on(x, axis), log))
+    return x.apply(Softmax(from_axis_on(x, axis), log))
 
 
 for _name, _log in (("Softmax", False), ("LogSoftmax", True)):
-    lowers(_name)(partial(flattening_softmax, _log))
-    lowers(_name, since=13)(partial(softmax, _log))
+    lowers(_name)(widened(partial(flattening_softmax, _log)))
+    lowers(_name, since=13)(widened(partial(softmax, _log)))
 
 
-@lowers("LayerNormalization")
-def layer_norm(
-    x: Tensor,
-    scale: Tensor,
-    bias: Tensor | None = None,
-    *,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
-    output_count: int,
-) -> list[Tensor]:
-    axes = _from_axis_on(x, axis)
-    results = [x.apply(Norm(axes, epsilon), scale, bias)]
-    if output_count > 1:
-        mean = x.mean(axes, keepdims=True)
-        variance = pointwise("square", lambda v, m: (v - m) * (v - m), x, mean).mean(axes, keepdims=True)
-        results += [mean, 1.0 / primitive("sqrt", variance + epsilon)]
-    return results
+def arg_extreme(kind: str, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+    return x.apply(ArgReduce(kind, normalize_axis(axis, x.rank), bool(keepdims), bool(select_last_index)))
 
 
-@lowers("RMSNormalization")
-def rms_norm(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Tensor:
-    return x.apply(Norm(_from_axis_on(x, axis), epsilon, centred=False), scale)
+lowers("ArgMax")(partial(arg_extreme, "max"))
+lowers("ArgMin")(partial(arg_extreme, "min"))
 
 
-@lowers("BatchNormalization")
-def batch_norm(
-    x: Tensor,
-    *statistics: Tensor,
-    epsilon: float = 1e-5,
-    momentum: float = 0.9,
-    training_mode: int = 0,
-    spatial: int = 1,
-) -> Tensor:
-    if training_mode or len(statistics) != 4:
-        raise ModelError("only inference is supported, with a scale, a bias, a mean and a variance")
-    along_channels = (each.cast(x.dtype).reshape([*each.shape, *[1] * (x.rank - 1 - each.rank)]) for each in statistics)
-    return x.apply(BatchNorm(epsilon), *along_channels)
+@lowers("Hardmax", since=13)
+def hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    axis = normalize_axis(axis, x.rank)
+
+    def element(index: list[Int], winner: Buffer) -> Scalar:
+        return winner[with_item(index, axis, 0)].eq(index[axis]).cast(x.dtype)
+
+    return tabulate("hardmax", x.shape, element, arg_extreme("max", x, axis=axis))
+
+
+@lowers("Hardmax")
+def flattening_hardmax(x: Tensor, *, axis: int = 1) -> Tensor:
+    axis = normalize_axis(axis, x.rank)
+    return hardmax(x.reshape([*x.shape[:axis], product(x.shape[axis:])])).reshape(x.shape)
+
+
+@lowers("TopK")
+def top_k(x: Tensor, k: Tensor | int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Tensor]:
+    count = k if isinstance(k, int) else only(sizes_in(k), "k")
+    return Tensor.all_of(x.graph, Sort(normalize_axis(axis, x.rank), bool(largest), count), x)

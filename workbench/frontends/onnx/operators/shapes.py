@@ -1,11 +1,12 @@
-"""Operators that rearrange elements."""
+"""Reshaping, slicing, joining and padding."""
 
 import itertools
 from collections.abc import Sequence
 
 from workbench.errors import ModelError
+from workbench.frontends.onnx.operators.checks import require
 from workbench.frontends.onnx.registry import integers_in, lowers, sizes_in
-from workbench.ir import Int, Requirement
+from workbench.ir import Int
 from workbench.ir.integers import ceil_div, maximum, minimum, product, total
 from workbench.ops import Pad, Slice, Tensor, concat
 from workbench.ops.broadcasting import normalize_axis
@@ -23,6 +24,8 @@ def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
 
 @lowers("Flatten")
 def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    if not -x.rank <= axis <= x.rank:
+        raise ModelError(f"{x.type} cannot be flattened at axis {axis}")
     return x.reshape([product(x.shape[:axis]), product(x.shape[axis:])])
 
 
@@ -33,12 +36,14 @@ def unsqueeze(x: Tensor, axes: Integers) -> Tensor:
 
 @lowers("Squeeze")
 def squeeze(x: Tensor, axes: Integers | None = None) -> Tensor:
-    if axes is not None:
-        return x.squeeze(integers_in(axes))
+    if axes is not None and (chosen := integers_in(axes)):
+        for axis in chosen:
+            require(x, x.shape[normalize_axis(axis, x.rank)], "==", 1, f"axis {axis} of {x.type} cannot be squeezed")
+        return x.squeeze(chosen)
     for extent in x.shape:
         if not isinstance(extent, int):
-            reason = f"{x.graph.stem} squeezes every extent of 1, so its rank would change"
-            x.graph.require(Requirement(1, "<=", maximum(extent - 1, 1 - extent), reason))
+            reason = "it squeezes every extent of 1, so its rank would change"
+            require(x, 1, "<=", maximum(extent - 1, 1 - extent), reason)
     return x.reshape(extent for extent in x.shape if extent != 1)
 
 
@@ -89,10 +94,10 @@ def split_into_parts(
         lengths = [minimum(share, maximum(extent - part * share, 0)) for part in range(output_count)]
     else:
         lengths = sizes_in(split)
-        reason = f"{x.graph.stem}: the parts {lengths} do not make up {x.type}"
-        x.graph.require(Requirement(total(lengths), "==", extent, reason))
+        reason = f"the parts {lengths} do not make up {x.type}"
+        require(x, total(lengths), "==", extent, reason)
         for length in lengths:
-            x.graph.require(Requirement(0, "<=", length, reason))
+            require(x, 0, "<=", length, reason)
 
     def part(start: Int, length: Int) -> Tensor:
         starts = tuple(start if d == axis else 0 for d in range(x.rank))
@@ -117,3 +122,14 @@ def pad(
 @lowers("Pad")
 def pad_by_attributes(x: Tensor, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0) -> Tensor:
     return pad(x, pads, Tensor.constant(x.graph, value, x.dtype), mode=mode)
+
+
+@lowers("CenterCropPad")
+def center_crop_pad(x: Tensor, shape: Tensor, *, axes: Sequence[int] | None = None) -> Tensor:
+    dimensions = range(x.rank) if axes is None else [normalize_axis(axis, x.rank) for axis in axes]
+    if len(extents := sizes_in(shape)) != len(dimensions):
+        raise ModelError(f"it needs {len(dimensions)} extents, not {len(extents)}")
+    wanted = dict(zip(dimensions, extents, strict=True))
+    growth = [wanted.get(d, extent) - extent for d, extent in enumerate(x.shape)]
+    before = tuple(maximum(change, 0) // 2 - maximum(-change, 0) // 2 for change in growth)
+    return x.apply(Pad(before, tuple(change - first for change, first in zip(growth, before, strict=True))))
