@@ -130,7 +130,12 @@ def attention(
     scores = capped if bias is None else capped + bias
     shares = _probabilities(scores, bias, dtype_of(softmax_precision, q.dtype))
     mixed = matmul(shares, _share_heads(values, heads).cast(q.dtype))
-    return [_join_heads(mixed) if q.rank == 3 else mixed, keys, values, (raw, capped, scores, shares)[qk_matmul_output_mode]]
+    return [
+        _join_heads(mixed) if q.rank == 3 else mixed,
+        keys,
+        values,
+        (raw, capped, scores, shares)[qk_matmul_output_mode],
+    ]
 
 
 @lowers("RotaryEmbedding")

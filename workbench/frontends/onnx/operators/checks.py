@@ -1,10 +1,13 @@
 """Refusing inputs and attributes that the specification does not allow."""
 
 from collections.abc import Collection, Sequence
+from typing import TypeVar
 
 from workbench.errors import ModelError
 from workbench.ir import Int, Requirement
 from workbench.ops import Tensor
+
+Number = TypeVar("Number", bound=Int)
 
 
 def one_of(attribute: str, value: object, allowed: Collection[object]) -> None:
@@ -34,13 +37,7 @@ def require_shape(x: Tensor | None, role: str, shape: Sequence[Int | None]) -> N
             require(x, found, "==", wanted, f"its {role} is {x.type}, but must have the shape [{shown}]")
 
 
-def fixed(extent: Int, role: str) -> int:
-    if not isinstance(extent, int):
-        raise ModelError(f"its {role} must be fixed, but is {extent}")
-    return extent
-
-
-def only(values: Sequence[Int], role: str) -> Int:
+def only(values: Sequence[Number], role: str) -> Number:
     if len(values) != 1:
         raise ModelError(f"its {role} must be one number, not {len(values)}")
     return values[0]

@@ -58,7 +58,11 @@ class _Phases:
 
 
 def _transposed_phases(
-    x: Tensor, output_shape: Sequence[int] = (), output_padding: Sequence[int] = (), auto_pad: str = "NOTSET", **window: Any
+    x: Tensor,
+    output_shape: Sequence[int] = (),
+    output_padding: Sequence[int] = (),
+    auto_pad: str = "NOTSET",
+    **window: Any,
 ) -> list[_Phases]:
     one_of("auto_pad", auto_pad, ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"))
     given = slides(x.shape[2:], auto_pad="VALID" if auto_pad == "VALID" else "NOTSET", **window)

@@ -26,8 +26,6 @@ def constant(
     value_floats: Sequence[float] | None = None,
     value_int: int | None = None,
     value_ints: Sequence[int] | None = None,
-    value_string: str | None = None,
-    value_strings: Sequence[str] | None = None,
     sparse_value: np.ndarray | None = None,
 ) -> Tensor:
     forms = [
@@ -36,8 +34,6 @@ def constant(
         (value_floats, np.float32),
         (value_int, np.int64),
         (value_ints, np.int64),
-        (value_string, object),
-        (value_strings, object),
         (sparse_value, None),
     ]
     for given, dtype in forms:

@@ -41,7 +41,9 @@ def gather_nd(data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     return data.apply(GatherND(batch_dims), indices)
 
 
-def _scatter(op: Callable[[str | None], Operator], reduction: str, data: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+def _scatter(
+    op: Callable[[str | None], Operator], reduction: str, data: Tensor, indices: Tensor, updates: Tensor
+) -> Tensor:
     one_of("reduction", reduction, ("none", "add", "mul", "min", "max", "mean"))
     if reduction != "mean":
         return data.apply(op(None if reduction == "none" else reduction), indices, updates)
@@ -54,7 +56,9 @@ def _scatter(op: Callable[[str | None], Operator], reduction: str, data: Tensor,
 
 
 @lowers("Scatter", "ScatterElements")
-def scatter_elements(data: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Tensor:
+def scatter_elements(
+    data: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
+) -> Tensor:
     axis = normalize_axis(axis, data.rank)
     return _scatter(lambda combine: ScatterElements(axis, combine), reduction, data, indices, updates)
 

@@ -12,7 +12,12 @@ from workbench.ops import Softmax, Tensor, tabulate
 @lowers("NegativeLogLikelihoodLoss")
 @widened
 def negative_log_likelihood(
-    x: Tensor, target: Tensor, weights: Tensor | None = None, *, ignore_index: int | None = None, reduction: str = "mean"
+    x: Tensor,
+    target: Tensor,
+    weights: Tensor | None = None,
+    *,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
 ) -> Tensor:
     one_of("reduction", reduction, ("none", "sum", "mean"))
     require_rank(x, "input", 2)
@@ -40,7 +45,12 @@ def negative_log_likelihood(
 @lowers("SoftmaxCrossEntropyLoss")
 @widened
 def softmax_cross_entropy(
-    scores: Tensor, labels: Tensor, weights: Tensor | None = None, *, ignore_index: int | None = None, reduction: str = "mean"
+    scores: Tensor,
+    labels: Tensor,
+    weights: Tensor | None = None,
+    *,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
 ) -> list[Tensor]:
     require_rank(scores, "input", 2)
     logs = scores.apply(Softmax((1,), log=True))

@@ -6,15 +6,14 @@ import string
 import opt_einsum
 
 from workbench.errors import ModelError
-from workbench.frontends.onnx.operators.checks import fixed, require, require_rank, require_shape
+from workbench.frontends.onnx.operators.checks import require, require_rank, require_shape
 from workbench.frontends.onnx.operators.precision import widened
-from workbench.frontends.onnx.registry import lowers
+from workbench.frontends.onnx.registry import integers_in, lowers
 from workbench.ir import Buffer, Int, Scalar
 from workbench.ir.kernel import loop_over
 from workbench.ir.scalar import checked, const, reduce, select
 from workbench.ir.types import FLOAT64, is_float
 from workbench.ops import ArgReduce, Einsum, Fill, Tensor, primitive, tabulate
-from workbench.ops.broadcasting import broadcast_shape
 
 _ASSUMED_EXTENT = 64  # of a symbolic size, when choosing the order of several products
 _LARGEST_DETERMINANT = 256
@@ -88,7 +87,9 @@ def einsum(*tensors: Tensor, equation: str) -> Tensor:
 
 @lowers("GroupedMatMul")
 @widened
-def grouped_matmul(x: Tensor, weights: Tensor, choices: Tensor, bias: Tensor | None = None, *, transB: int = 0) -> Tensor:
+def grouped_matmul(
+    x: Tensor, weights: Tensor, choices: Tensor, bias: Tensor | None = None, *, transB: int = 0
+) -> Tensor:
     """Each row reads its groups' weights where they lie; they are never gathered."""
     require_rank(weights, "weights", 3, 3)
     weights = weights.transpose([0, 2, 1]) if transB else weights
@@ -132,10 +133,10 @@ def _eliminate(matrix: Tensor, so_far: Tensor) -> tuple[Tensor, Tensor]:
 def determinant(x: Tensor) -> Tensor:
     require_rank(x, "input", 2)
     require(x, x.shape[-1], "==", x.shape[-2], f"{x.type} is not square")
-    (size,) = broadcast_shape(x.shape[-1:], x.shape[-2:-1])
+    (size,) = integers_in(x.shape[-1:])
     require(x, size, "<=", _LARGEST_DETERMINANT, "its matrices are too large")
     result = Tensor.of(x.graph, Fill(const(1, x.dtype), x.shape[:-2]))
     matrix = x.reshape([*x.shape[:-2], size, size])
-    for _ in range(fixed(size, "matrix size")):
+    for _ in range(size):
         matrix, result = _eliminate(matrix, result)
     return result

@@ -65,7 +65,13 @@ def _centred(x: Tensor, zero_point: Tensor | None) -> Tensor:
 
 @lowers("DequantizeLinear")
 def dequantize(
-    x: Tensor, scale: Tensor, zero_point: Tensor | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
 ) -> Tensor:
     steps = _centred(x, zero_point and _spread(zero_point, x, axis, block_size)).cast(FLOAT32)
     return (steps * _spread(scale, x, axis, block_size).cast(FLOAT32)).cast(dtype_of(output_dtype, scale.dtype))
@@ -81,7 +87,13 @@ def dynamic_quantize(x: Tensor) -> list[Tensor]:
 
 def _by_row(parameter: Tensor) -> Tensor:
     """The left operand of a product has one parameter, or one a row."""
-    return parameter.reshape([]) if parameter.type.size == 1 else parameter.unsqueeze([1]) if parameter.rank == 1 else parameter
+    return (
+        parameter.reshape([])
+        if parameter.type.size == 1
+        else parameter.unsqueeze([1])
+        if parameter.rank == 1
+        else parameter
+    )
 
 
 def _by_column(parameter: Tensor) -> Tensor:
@@ -102,7 +114,12 @@ def quantized_matmul(
 
 
 def _integer_conv(
-    x: Tensor, weights: Tensor, x_zero: Tensor | None, w_zero: Tensor | None, bias: Tensor | None, window: dict[str, Any]
+    x: Tensor,
+    weights: Tensor,
+    x_zero: Tensor | None,
+    w_zero: Tensor | None,
+    bias: Tensor | None,
+    window: dict[str, Any],
 ) -> Tensor:
     """Centring comes before padding, so the padding stands for the zero point."""
     require(x, 1 if x_zero is None else x_zero.type.size, "==", 1, "its input has a single zero point")
@@ -111,7 +128,9 @@ def _integer_conv(
 
 
 @lowers("ConvInteger")
-def conv_integer(x: Tensor, weights: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, **window: Any) -> Tensor:
+def conv_integer(
+    x: Tensor, weights: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, **window: Any
+) -> Tensor:
     return _integer_conv(x, weights, x_zero, w_zero, None, window)
 
 

@@ -17,7 +17,9 @@ from workbench.ops import Fill, Random, Scan, Softmax, Tensor, pointwise, tabula
 from workbench.ops.elements import known_array
 
 
-def draw(graph: GraphBuilder, shape: Sequence[Int], dtype: DType, seed: float | None, *, normal: bool = False) -> Tensor:
+def draw(
+    graph: GraphBuilder, shape: Sequence[Int], dtype: DType, seed: float | None, *, normal: bool = False
+) -> Tensor:
     """In float64 for that type, and otherwise in float32."""
     if seed is None:
         # Unnamed nodes can share a stem, but never their place in the graph.
@@ -41,25 +43,41 @@ def _normal(
 
 @lowers("RandomUniform")
 def random_uniform(
-    *, graph: GraphBuilder, shape: Sequence[int], dtype: int = 1, seed: float | None = None, low: float = 0.0, high: float = 1.0
+    *,
+    graph: GraphBuilder,
+    shape: Sequence[int],
+    dtype: int = 1,
+    seed: float | None = None,
+    low: float = 0.0,
+    high: float = 1.0,
 ) -> Tensor:
     return _uniform(graph, shape, dtype_of(dtype), seed, low, high)
 
 
 @lowers("RandomUniformLike")
-def random_uniform_like(x: Tensor, *, dtype: int | None = None, seed: float | None = None, low: float = 0.0, high: float = 1.0) -> Tensor:
+def random_uniform_like(
+    x: Tensor, *, dtype: int | None = None, seed: float | None = None, low: float = 0.0, high: float = 1.0
+) -> Tensor:
     return _uniform(x.graph, x.shape, dtype_of(dtype, x.dtype), seed, low, high)
 
 
 @lowers("RandomNormal")
 def random_normal(
-    *, graph: GraphBuilder, shape: Sequence[int], dtype: int = 1, seed: float | None = None, mean: float = 0.0, scale: float = 1.0
+    *,
+    graph: GraphBuilder,
+    shape: Sequence[int],
+    dtype: int = 1,
+    seed: float | None = None,
+    mean: float = 0.0,
+    scale: float = 1.0,
 ) -> Tensor:
     return _normal(graph, shape, dtype_of(dtype), seed, mean, scale)
 
 
 @lowers("RandomNormalLike")
-def random_normal_like(x: Tensor, *, dtype: int | None = None, seed: float | None = None, mean: float = 0.0, scale: float = 1.0) -> Tensor:
+def random_normal_like(
+    x: Tensor, *, dtype: int | None = None, seed: float | None = None, mean: float = 0.0, scale: float = 1.0
+) -> Tensor:
     return _normal(x.graph, x.shape, dtype_of(dtype, x.dtype), seed, mean, scale)
 
 
@@ -95,7 +113,9 @@ lowers("Dropout", since=10)(partial(_keep_all, BOOL))
 
 
 @lowers("Dropout", since=12)
-def dropout(x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None, *, seed: int | None = None) -> list[Tensor]:
+def dropout(
+    x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None, *, seed: int | None = None
+) -> list[Tensor]:
     if training is None or ((known := known_array(training)) is not None and not known.any()):
         return _keep_all(BOOL, x)
     wide = as_real(x)

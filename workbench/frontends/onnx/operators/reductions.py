@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from workbench.frontends.onnx.operators.checks import fixed, only
+from workbench.frontends.onnx.operators.checks import only
 from workbench.frontends.onnx.operators.precision import as_real, widened
 from workbench.frontends.onnx.registry import integers_in, lowers, sizes_in
 from workbench.ir import Buffer, Int, Scalar
@@ -54,7 +54,7 @@ for _name in _REDUCTIONS:
 
 
 def cumulative(kind: str, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    along = normalize_axis(fixed(only(integers_in(axis), "axis"), "axis"), x.rank)
+    along = normalize_axis(only(integers_in(axis), "axis"), x.rank)
     return x.apply(Scan(kind, along, bool(exclusive), bool(reverse)))
 
 

@@ -142,7 +142,9 @@ class Method:
         sources = tabulate("resize_sources", [taps, stretch.new], source, roi, graph=x.graph)
         weights = tabulate("resize_weights", [taps, stretch.new], weight, roi, graph=x.graph)
         if self.antialias or self.exclude_outside:
-            weights = pointwise("normalize", lambda w, total: w / select(total.eq(0), 1, total), weights, weights.sum([0]))
+            weights = pointwise(
+                "normalize", lambda w, total: w / select(total.eq(0), 1, total), weights, weights.sum([0])
+            )
         shape = with_item(x.shape, stretch.axis, stretch.new)
         return tabulate("resize", shape, element, x, sources, weights.cast(x.dtype))
 
@@ -189,7 +191,9 @@ def _by_scale(x: Tensor, axis: int, scale: float) -> Stretch:
     simple = Fraction(scale).limit_denominator(1 << 12)
     ratio = simple if np.float32(float(simple)) == np.float32(scale) else Fraction(scale)
     old = x.shape[axis]
-    new = int(np.float32(scale) * np.float32(old)) if isinstance(old, int) else old * ratio.numerator // ratio.denominator
+    new = (
+        int(np.float32(scale) * np.float32(old)) if isinstance(old, int) else old * ratio.numerator // ratio.denominator
+    )
     return Stretch(axis, old, new, ratio.numerator, ratio.denominator)
 
 

@@ -8,7 +8,7 @@ from workbench.errors import ModelError
 from workbench.frontends.onnx.operators.checks import require, require_shape
 from workbench.frontends.onnx.operators.elementwise import power
 from workbench.frontends.onnx.operators.precision import widened
-from workbench.frontends.onnx.registry import lowers, sizes_in
+from workbench.frontends.onnx.registry import integers_in, lowers, sizes_in
 from workbench.ir import ROW_MAJOR, Buffer, Int, Layout, Scalar, Shape
 from workbench.ir.integers import ceil_div, maximum, product
 from workbench.ir.kernel import grid
@@ -20,7 +20,7 @@ from workbench.ops.views import unflatten
 def slides(
     extents: Shape,
     *,
-    kernel_shape: Sequence[Any],
+    kernel_shape: Sequence[Int],
     strides: Sequence[int] = (),
     dilations: Sequence[int] = (),
     pads: Sequence[int] = (),
@@ -33,11 +33,9 @@ def slides(
     strides, dilations, pads = strides or [1] * count, dilations or [1] * count, pads or [0] * 2 * count
     if not count == len(kernel_shape) == len(strides) == len(dilations) == len(pads) / 2:
         raise ModelError(f"its window attributes do not have the {count} dimensions of {list(extents)}")
-    if not all(isinstance(size, int) for size in kernel_shape):
-        raise ModelError(f"its window, {list(kernel_shape)}, must have a fixed size")
-    result = []
+    sizes, result = integers_in(kernel_shape), []
     for d, extent in enumerate(extents):
-        slide = Slide(kernel_shape[d], strides[d], dilations[d])
+        slide = Slide(sizes[d], strides[d], dilations[d])
         if auto_pad in ("SAME_UPPER", "SAME_LOWER"):
             needed = maximum((ceil_div(extent, slide.stride) - 1) * slide.stride + slide.span - extent, 0)
             before = needed // 2 if auto_pad == "SAME_UPPER" else needed - needed // 2

@@ -1,0 +1,98 @@
+"""The standard interface of `onnx.backend`. This module is the backend, as ONNX's test runner expects.
+
+>>> import numpy as np, onnx
+>>> from workbench import onnx_backend
+>>> onnx_backend.run_node(onnx.helper.make_node("Relu", ["x"], ["y"]), [np.float32([-1, 2])]).y
+array([0., 2.], dtype=float32)
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+from onnx.backend import base
+
+from workbench.errors import InputError
+from workbench.loading import load
+from workbench.workspace import Workspace
+
+
+class BackendRep(base.BackendRep):
+    """A compiled model. Its `workspace` can be inspected like any other."""
+
+    def __init__(self, model: onnx.ModelProto, workspace: Workspace, target: str, threads: int | None) -> None:
+        self.workspace, self.program = workspace, workspace.compile(target, threads=threads)
+        defaults = {tensor.name for tensor in model.graph.initializer}
+        self.inputs = [info.name for info in model.graph.input if info.name not in defaults]
+        self.outputs = [info.name for info in model.graph.output]
+        self._results = base.namedtupledict("Outputs", self.outputs)
+
+    def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
+        """Inputs by name, in the model's order, or a lone array. Outputs answer to their place and to their name."""
+        if not isinstance(inputs, Mapping):
+            given = inputs if isinstance(inputs, list | tuple) else [inputs]
+            if len(given) != len(self.inputs):
+                raise InputError(f"the model takes the inputs {self.inputs}, but {len(given)} were given")
+            inputs = dict(zip(self.inputs, given, strict=True))
+        results = self.program(inputs)
+        return self._results(*(results[name] for name in self.outputs))
+
+
+class Backend(base.Backend):
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        return device.partition(":")[0] == "CPU"
+
+    @classmethod
+    def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **_: Any) -> bool:
+        """Only the device is looked at, so that a test runner shows a model that is refused, and does not skip it."""
+        return cls.supports_device(device)
+
+    @classmethod
+    def prepare(
+        cls,
+        model: onnx.ModelProto,
+        device: str = "CPU",
+        *,
+        target: str = "cpu",
+        optimize: bool = True,
+        threads: int | None = None,
+        machine: str | None = None,
+        **_: Any,  # ONNX's test runner passes its tolerances
+    ) -> BackendRep:
+        if not cls.supports_device(device):
+            raise InputError(f"there is no device {device!r}; there is 'CPU'")
+        workspace = load(model, machine=machine)
+        if optimize:
+            workspace.optimize(target)
+        return BackendRep(model, workspace, target, threads)
+
+    @classmethod
+    def run_node(
+        cls,
+        node: onnx.NodeProto,
+        inputs: Any,
+        device: str = "CPU",
+        outputs_info: Sequence[Any] | None = None,
+        **options: Any,
+    ) -> tuple[Any, ...]:
+        """One node, in the newest opset or in `opset_version`. It is given an array for each input that it names."""
+        names = [name for name in node.input if name]
+        if not isinstance(inputs, Mapping) and len(inputs) != len(names):
+            raise InputError(f"the node takes the inputs {names}, but {len(inputs)} were given")
+        given = inputs if isinstance(inputs, Mapping) else dict(zip(names, inputs, strict=True))
+        feed = {name: np.asarray(value) for name, value in given.items()}
+        declared = [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+            for name, array in feed.items()
+        ]
+        results = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+        opset = helper.make_opsetid(node.domain, options.pop("opset_version", onnx.defs.onnx_opset_version()))
+        model = helper.make_model(helper.make_graph([node], node.op_type, declared, results), opset_imports=[opset])
+        return cls.prepare(model, device, **options).run(feed)
+
+
+is_compatible, prepare, supports_device = Backend.is_compatible, Backend.prepare, Backend.supports_device
+run_model, run_node = Backend.run_model, Backend.run_node
