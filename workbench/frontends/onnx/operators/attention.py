@@ -114,7 +114,7 @@ def attention(
 
     def scaled(x: Scalar, exponent: float) -> Scalar:
         factor = as_scalar(width, FLOAT64) if scale is None else const(scale, FLOAT64)
-        return x * apply("pow", factor, -exponent if scale is None else exponent).cast(x.dtype)
+        return x * apply("pow", factor, -exponent / 2 if scale is None else exponent).cast(x.dtype)
 
     transposed = _share_heads(keys, heads).transpose([0, 1, 3, 2])
     if is_narrow_float(q.dtype):
