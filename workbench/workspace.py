@@ -1,8 +1,9 @@
 """The workspace: a graph, its history, and everything that can be done with them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import deepcopy
 from functools import cached_property, lru_cache, partial
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 from workbench.analysis.cost import Cost
 from workbench.analysis.diff import Diff
@@ -17,6 +18,7 @@ from workbench.history import History, Step, Version, VersionKey
 from workbench.ir import Graph, Node, Sizes, verify
 from workbench.ir.graph import close_match
 from workbench.saving import archive
+from workbench.saving.exporting import Export, export
 from workbench.saving.files import PathLike
 from workbench.saving.recipes import Recipe, Replay, replay
 from workbench.saving.script import Script, script
@@ -31,6 +33,8 @@ from workbench.units import counted
 
 _REMEMBERED = 32
 THIS_MACHINE = "host"
+
+Arguments: TypeAlias = Feed | tuple[Any, ...]  # a tuple holds the arguments of a traced function
 
 
 def _as_transform(step: Transform | Suggestion) -> Transform:
@@ -227,10 +231,18 @@ class Workspace:
         program = self._program(self.graph, target, threads)
         return self.signature.wrap(program) if self.signature else program
 
+    def _feed(self, given: Arguments) -> Feed:
+        if isinstance(given, tuple) and self.signature:
+            return self.signature.feed(self.history[0].graph, *given)
+        if not isinstance(given, Mapping):
+            names = ", ".join(name for name in self.graph.inputs if name not in self.graph.defaults)
+            raise InputError(f"expected a mapping from input names ({names}) to arrays, not {type(given).__name__}")
+        return given
+
     def _example_inputs(self, graph: Graph) -> Arrays:
         if self.inputs is None:
             return made_up_inputs(graph, self._sizes)
-        return {name: array.copy() for name, array in self.inputs.items() if name in graph.inputs}
+        return {name: deepcopy(array) for name, array in self.inputs.items() if name in graph.inputs}
 
     def example_inputs(self) -> Arrays:
         """The real `inputs`, if there are any; or else valid ones of the typical sizes, good for timing."""
@@ -238,7 +250,7 @@ class Workspace:
 
     def verify(
         self,
-        feed: Feed | None = None,
+        feed: Arguments | None = None,
         target: str = "cpu",
         *,
         tolerance: float | None = None,
@@ -251,20 +263,22 @@ class Workspace:
         """
         path, compile_ = self.history.path, partial(self._program, target=target, threads=threads)
         compile_(path[-1].graph)  # a wrong target or a missing compiler is no step's fault
-        return verify_steps(path, self.inputs if feed is None else feed, self._sizes, compile_, target, tolerance)
+        feed = self.inputs if feed is None else self._feed(feed)
+        return verify_steps(path, feed, self._sizes, compile_, target, tolerance)
 
     def _measure(
-        self, versions: list[Version], feed: Feed | None, target: str, threads: int | None, runs: int | None
+        self, versions: list[Version], feed: Arguments | None, target: str, threads: int | None, runs: int | None
     ) -> list[Profile]:
         programs = [self._program(version.graph, target, threads) for version in versions]
-        feed = self._example_inputs(versions[-1].graph) if feed is None else feed
-        measured = profile(programs, feed, self.machine.on_cores(threads) if threads else self.machine, runs)
+        feed = self._example_inputs(versions[-1].graph) if feed is None else self._feed(feed)
+        setting = Setting.of(self._sizes, self.machine.on_cores(threads) if threads else self.machine)
+        measured = profile(programs, feed, setting, runs)
         self.profiles |= {(version.number, target): each for version, each in zip(versions, measured, strict=True)}
         self._notify()
         return measured
 
     def profile(
-        self, feed: Feed | None = None, target: str = "cpu", *, threads: int | None = None, runs: int | None = None
+        self, feed: Arguments | None = None, target: str = "cpu", *, threads: int | None = None, runs: int | None = None
     ) -> Profile:
         """Measure each kernel of the current version, on `feed` or on made-up inputs."""
         return self._measure([self.history.current], feed, target, threads, runs)[0]
@@ -272,7 +286,7 @@ class Workspace:
     def compare(
         self,
         *versions: VersionKey,
-        feed: Feed | None = None,
+        feed: Arguments | None = None,
         target: str = "cpu",
         threads: int | None = None,
         runs: int | None = None,
@@ -283,14 +297,39 @@ class Workspace:
         titles = (f"{each.number}: {', '.join(self.history.names_of(each)) or each.title}" for each in chosen)
         return Comparison(zip(titles, self._measure(chosen, feed, target, threads, runs), strict=True))
 
-    def cutout(self, nodes: str | Node | Iterable[str | Node], feed: Feed | None = None, target: str = "cpu") -> Self:
+    def cutout(
+        self, nodes: str | Node | Iterable[str | Node], feed: Arguments | None = None, target: str = "cpu"
+    ) -> Self:
         """A workspace of just these nodes, or layers. Its `inputs` are the values that reach them from `feed`."""
         chosen = select_nodes(graph := self.graph, nodes)
-        feed = self._example_inputs(graph) if feed is None else feed
+        feed = self._example_inputs(graph) if feed is None else self._feed(feed)
         part, inputs, sizes = cut_out(graph, chosen, feed, partial(self._program, target=target, threads=None))
         cutout = type(self)(part, f"{self.name} cutout", sizes=sizes, machine=self._machine)
         cutout.inputs = inputs
         return cutout
+
+    # Training
+
+    def gradient(self, of: str | Sequence[str] | None = None, wrt: str | Sequence[str] | None = None) -> "Workspace":
+        """A new workspace that computes `of` and, as `NAME_grad`, its gradient for each input or weight in `wrt`.
+
+        An output that is not a scalar takes a cotangent, the input `NAME_grad`. By default `of` is every
+        floating-point output, and `wrt` every floating-point input and parameter.
+        """
+        from workbench.transforms.gradients import differentiate
+
+        graph = differentiate(self.graph, of, wrt, self.history[0].graph, self.recipe())
+        sizes = {symbol.name: self._sizes[symbol.name] for symbol in graph.symbols}
+        return Workspace(graph, f"gradient of {self.name}", sizes=sizes, machine=self._machine)
+
+    def to_torch(self, weights: Sequence[str] | None = None, *, threads: int | None = None) -> Any:
+        """A `torch.nn.Module` that runs the compiled forward and backward passes under autograd.
+
+        `weights` names those that become its parameters; by default, all that can be trained.
+        """
+        from workbench.pytorch import to_torch  # torch is optional, and slow to import
+
+        return to_torch(self, weights, threads=threads)
 
     # Saved work
 
@@ -311,6 +350,13 @@ class Workspace:
         workspace = cls(saved.history[0].graph, saved.name, sizes=sizes, machine=machine, signature=saved.signature)
         workspace.history, workspace.inputs = saved.history, saved.inputs
         return workspace
+
+    def export(self, path: PathLike, *, external_data: bool = False) -> Export:
+        """Write the current version as ONNX: its operators with their algebraic rewrites, and its symbolic sizes.
+
+        The result says what ONNX cannot hold. Past 2 GB, or with `external_data`, the weights go in `path.data`.
+        """
+        return export(self.history.current, self.name, path, external_data)
 
     # Display
 

@@ -4,6 +4,7 @@ import json
 import os
 import time
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
@@ -13,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from workbench.analysis.cost import Cost
-from workbench.analysis.machine import Machine, Setting
+from workbench.analysis.machine import Setting
 from workbench.backends.cache import write_atomically
-from workbench.backends.program import Feed, Program, find_sizes, take_inputs
+from workbench.backends.program import Feed, Program, take_inputs
 from workbench.errors import InputError
 from workbench.ir import Node
 from workbench.units import counted, format_bytes, format_flops, format_seconds
@@ -25,7 +26,6 @@ _FEWEST_RUNS, _MOST_RUNS = 5, 200
 _TURNS = 5
 _ROWS_AS_TEXT = 12
 _NOISY_SPREAD = 0.1  # of the median, between the quartiles
-_NOISY_DRIFT = 0.1  # of the median, between the first and the second half of the runs
 _NOISE_WARNING = "; the machine was noisy, so measure again"
 _TRACED_RUNS = 20
 
@@ -81,11 +81,8 @@ class Profile:
 
     @property
     def noisy(self) -> bool:
-        """Whether the runs scattered, or drifted, by more than 10%: something else was using the machine."""
-        if len(self.call_samples) < 2:
-            return False
-        first, second = map(np.median, np.array_split(self.call_samples, 2))
-        return self.spread > _NOISY_SPREAD or bool(abs(second - first) > _NOISY_DRIFT * self.seconds)
+        """Whether the spread is over 10%, as when something else is using the machine."""
+        return self.spread > _NOISY_SPREAD
 
     def _time(self, places: list[int], nodes: list[Node]) -> KernelTime:
         """Of the nodes at these places, which do the same work."""
@@ -198,13 +195,13 @@ class Comparison(dict[str, Profile]):
 class _Stopwatch:
     """Times one program on its own copy of the inputs."""
 
-    def __init__(self, program: Program, feed: Feed, machine: Machine) -> None:
+    def __init__(self, program: Program, feed: Feed, setting: Setting) -> None:
         graph = program.graph
         self.program = program
         self.inputs = {
-            name: array.copy() if name in feed else array for name, array in take_inputs(graph, feed).items()
+            name: deepcopy(array) if name in feed else array for name, array in take_inputs(graph, feed).items()
         }
-        self.cost = Cost(graph, Setting.of(find_sizes(graph, self.inputs), machine))
+        self.cost = Cost(graph, Setting.of({**setting.sizes, **program.sizes_for(self.inputs)}, setting.machine))
 
     def run(self) -> tuple[np.ndarray, float]:
         timeline = np.zeros(len(self.cost.nodes) + 1)
@@ -222,14 +219,14 @@ class _Stopwatch:
         return seconds
 
 
-def profile(programs: Sequence[Program], feed: Feed, machine: Machine, runs: int | None = None) -> list[Profile]:
+def profile(programs: Sequence[Program], feed: Feed, setting: Setting, runs: int | None = None) -> list[Profile]:
     """Estimates are for the sizes of `feed`. Without `runs`, it measures for a fraction of a second.
 
     Several programs take turns, so that a change in the machine's speed falls on all alike.
     """
     if runs is not None and (not isinstance(runs, Integral) or runs < 1):
         raise InputError(f"runs must be a whole number of at least 1, not {runs!r}")
-    watches = [_Stopwatch(program, feed, machine) for program in programs]
+    watches = [_Stopwatch(program, feed, setting) for program in programs]
     slowest = max(watch.warm_up() for watch in watches)
     runs = runs or min(max(int(_MEASURING_SECONDS / slowest), _FEWEST_RUNS), _MOST_RUNS)
     measured: list[list[tuple[np.ndarray, float]]] = [[] for _ in watches]

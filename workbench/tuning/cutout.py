@@ -1,6 +1,7 @@
 """Some nodes of a graph as a graph of their own, with the values that really reach them."""
 
 from collections.abc import Callable, Iterable
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
@@ -11,12 +12,15 @@ from workbench.ir import ROW_MAJOR, Graph, GraphBuilder, Int, Node, Stored, Symb
 from workbench.ir.graph import close_match
 from workbench.ir.integers import symbols_of
 from workbench.ops import Copy
+from workbench.ops.control import copy_operator
 
 
 def exposing(graph: Graph, values: Iterable[str]) -> Graph:
     """The graph with copies of these values as further outputs, which leaves layouts and kernels as they are."""
     builder = GraphBuilder(graph)
-    builder.outputs += [builder.add(Copy(), [value], name="probe").outputs[0] for value in values]
+    builder.outputs += [
+        builder.add(copy_operator(graph.type(value)), [value], name="probe").outputs[0] for value in values
+    ]
     return builder.finish()
 
 
@@ -51,7 +55,8 @@ class _Cut:
         self.graph, self.nodes, self.builder = graph, nodes, GraphBuilder()
         self.builder.reserved = set(graph.values)
         self.written = [value for node in nodes for value in node.outputs]
-        self.read = list(dict.fromkeys(v for node in nodes for v in node.inputs if v not in set(self.written)))
+        own = set(self.written)
+        self.read = list(dict.fromkeys(value for node in nodes for value in node.inputs if value not in own))
         self.inner: dict[str, str] = {}  # a value at the edge -> its twin in the layout that the nodes use
 
     def take(self, value: str) -> None:
@@ -71,15 +76,14 @@ class _Cut:
     def carry_sizes(self, sizes: dict[str, int]) -> None:
         """An empty parameter gives each size that no input has as a whole extent."""
         given: set[Int] = {extent for name in self.builder.inputs for extent in self.builder.type(name).shape}
-        needed = {symbol for node in self.nodes for symbol in node.kernel.symbols}
+        needed = {symbol for node in self.nodes for symbol in node.symbols}
         needed |= {
             s for value in self.builder.values.values() for extent in value.type.shape for s in symbols_of(extent)
         }
-        for symbol in sorted(needed.difference(given), key=str):
-            if symbol.name in sizes:
-                carrier = np.zeros((0, sizes[symbol.name]), bool)
-                name = self.builder.fresh_value(f"{symbol}/size")
-                self.builder.add_input(name, TensorType(carrier.dtype, (0, Symbol(symbol.name))), Stored(carrier))
+        for symbol in sorted(needed.difference(given, self.builder.binders), key=str):
+            carrier = np.zeros((0, sizes[symbol.name]), bool)
+            name = self.builder.fresh_value(f"{symbol}/size")
+            self.builder.add_input(name, TensorType(carrier.dtype, (0, Symbol(symbol.name))), Stored(carrier))
 
     def finish(self, sizes: dict[str, int]) -> Graph:
         graph, builder, inside = self.graph, self.builder, set(self.nodes)
@@ -113,8 +117,9 @@ def cut_out(
     """The graph of just `nodes`, the inputs that `feed` gives it, and its sizes with those."""
     inputs = take_inputs(graph, feed)
     cut = _Cut(graph, nodes)
-    arrays = {value: inputs[value].copy() for value in cut.read if value in feed}
+    arrays = {value: deepcopy(inputs[value]) for value in cut.read if value in feed}
     arrays |= _real_values(graph, [value for value in cut.read if graph.producer(value)], inputs, compile_)
-    part = cut.finish(find_sizes(graph, inputs))
+    sizes = compile_(graph).sizes_for(inputs) if graph.binders else find_sizes(graph, inputs)
+    part = cut.finish(sizes)
     arrays = {name: arrays[name] for name in part.inputs if name in arrays}
-    return part, arrays, find_sizes(part, take_inputs(part, arrays))
+    return part, arrays, {symbol.name: sizes[symbol.name] for symbol in part.symbols if symbol.name in sizes}

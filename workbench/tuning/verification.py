@@ -3,10 +3,12 @@
 import bisect
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cache
 from numbers import Real
-from typing import Protocol
+from typing import Any, Protocol
 
 import ml_dtypes
 import numpy as np
@@ -14,7 +16,7 @@ import numpy as np
 from workbench.analysis.diff import changed_nodes
 from workbench.backends.program import Arrays, Feed, Program, find_sizes, made_up_inputs, take_inputs
 from workbench.backends.reference import ReferenceProgram
-from workbench.errors import InputError, WorkbenchError
+from workbench.errors import InputError, UnmetRequirement, WorkbenchError
 from workbench.ir import DType, Graph, Sizes
 from workbench.ir.types import is_float, is_integer
 from workbench.tuning.cutout import exposing
@@ -62,12 +64,22 @@ def _default_tolerance(dtype: DType) -> float:
     return max(TOLERANCE, _ROUNDINGS_OF_A_NARROW_TYPE * float(ml_dtypes.finfo(dtype).eps)) if is_float(dtype) else 0.0
 
 
-def compare(found: np.ndarray, expected: np.ndarray, tolerance: float | None = None) -> Comparison:
+def _compare_sequences(found: Any, expected: Any, tolerance: float | None) -> Comparison:
+    """Lists of arrays, or None for an empty optional."""
+    if type(found) is not type(expected) or len(found or ()) != len(expected or ()):
+        return Comparison(math.inf, "is a sequence or an optional of another length")
+    parts = [compare(*pair, tolerance) for pair in zip(found or (), expected or (), strict=True)]
+    return max(parts, key=lambda each: (bool(each.fault), each.error), default=Comparison(0.0))
+
+
+def compare(found: Any, expected: Any, tolerance: float | None = None) -> Comparison:
     """Types, shapes, NaNs and infinities must match. So must integers, unless there is a `tolerance`.
 
     >>> compare(np.array([3.0, 4.5]), np.array([3.0, 4.0]))
     Comparison(error=0.1, fault='has a relative error of 0.1, where 0.0001 is allowed')
     """
+    if not isinstance(found, np.ndarray) or not isinstance(expected, np.ndarray):
+        return _compare_sequences(found, expected, tolerance)
     if (found.dtype, found.shape) != (expected.dtype, expected.shape):
         return Comparison(math.inf, f"is {found.dtype}{list(found.shape)}, not {expected.dtype}{list(expected.shape)}")
     if not is_float(found.dtype) and not (differs := np.asarray(found != expected)).any():
@@ -147,7 +159,11 @@ def _searching_inputs(plain: Arrays) -> Arrays:
 
 def _run(program: Program, inputs: Arrays) -> Arrays:
     """On copies, of only those inputs that the version still has."""
-    return program({name: array.copy() for name, array in inputs.items() if name in program.graph.inputs})
+    return program({name: deepcopy(array) for name, array in inputs.items() if name in program.graph.inputs})
+
+
+def _has_nan(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and is_float(value.dtype) and bool(np.isnan(value).any())
 
 
 def _made_up_case(first: Graph, last: Graph, sizes: Sizes) -> tuple[Arrays, Arrays]:
@@ -155,7 +171,7 @@ def _made_up_case(first: Graph, last: Graph, sizes: Sizes) -> tuple[Arrays, Arra
     plain, program = made_up_inputs(first, sizes) | made_up_inputs(last, sizes), ReferenceProgram(first)
     try:
         expected = _run(program, inputs := _searching_inputs(plain))
-        if not any(is_float(array.dtype) and np.isnan(array).any() for array in expected.values()):
+        if not any(map(_has_nan, expected.values())):
             return inputs, expected
     except InputError:
         pass
@@ -199,7 +215,8 @@ def verify_steps(
         inputs = take_inputs(first, shared) | {name: np.asarray(given) for name, given in own.items()}
         expected = _run(ReferenceProgram(first), inputs)
     # Sizes that the last version has fixed otherwise are the caller's mistake, not a step's.
-    find_sizes(last, take_inputs(last, {name: array for name, array in inputs.items() if name in last.inputs}))
+    with suppress(UnmetRequirement):
+        find_sizes(last, take_inputs(last, {name: array for name, array in inputs.items() if name in last.inputs}))
 
     @cache
     def outcome(place: int) -> Verification:

@@ -1,0 +1,162 @@
+"""From written operations to a `ModelProto`: dropping what nothing needs, and naming the rest."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+from onnx import helper, numpy_helper
+
+from workbench.errors import ModelError
+from workbench.frontends.onnx.export.graphs import Refused, write_graph
+from workbench.frontends.onnx.export.unfusing import Unfused
+from workbench.frontends.onnx.export.writer import Body, NoForm, Operation, Shared, Wire, Writer, element_type
+from workbench.ir import Constant, Graph, TensorType
+from workbench.ir.integers import evaluate
+from workbench.ir.kernel import unused_names
+from workbench.ir.regions import DYNAMIC
+from workbench.units import counted
+
+OPSET = 20
+# The operators that are written mean the same in all these opsets.
+_OPSET_OF_TYPE = {"int4": 21, "uint4": 21, "float4_e2m1fn": 23, "float8_e8m0fnu": 24, "int2": 25, "uint2": 25}
+_SMALL_BYTES = 1024
+_MOST_REASONS = 10
+
+
+@dataclass(frozen=True)
+class Exported:
+    """A model that still lacks its large `weights`, so that they can be computed and written one at a time."""
+
+    model: onnx.ModelProto
+    weights: dict[str, Constant]
+    spelled_out: Counter[str]
+
+
+def _opset(graph: Graph) -> int:
+    """The oldest that has all the element types."""
+    kernels = {node.kernel for each in graph.with_subgraphs() for node in each.nodes.values()}
+    dtypes = {value.type.dtype for each in graph.with_subgraphs() for value in each.values.values()}
+    dtypes |= {part.dtype for kernel in kernels for part in kernel.body}
+    return max((_OPSET_OF_TYPE.get(dtype.name, OPSET) for dtype in dtypes), default=OPSET)
+
+
+def _value_info(name: str, found: TensorType) -> onnx.ValueInfoProto:
+    if found == DYNAMIC:
+        return helper.make_empty_tensor_value_info(name)
+    shape = [extent if isinstance(extent, int) else str(extent) for extent in found.shape]
+    return helper.make_tensor_value_info(name, element_type(found.dtype), shape)
+
+
+def _bodies(operation: Operation) -> list[Body]:
+    return [value for value in operation.attributes.values() if isinstance(value, Body)]
+
+
+def _needed(body: Body, wires: set[Wire]) -> list[Operation]:
+    """The operations that lead to a body's outputs. `wires` receives all that they read."""
+    wires.update(wire for wire, _ in body.outputs)
+    kept = []
+    for operation in reversed(body.operations):
+        if not wires.isdisjoint(operation.outputs):
+            kept.append(operation)
+            wires.update(wire for wire in operation.inputs if wire)
+            for inner in _bodies(operation):
+                _needed(inner, wires)
+    return kept[::-1]
+
+
+class _Assembler:
+    """Every value has one name in the whole model, as a subgraph may not hide a name from outside."""
+
+    def __init__(self, reserved: set[str]) -> None:
+        self.names: dict[Wire, str] = {}
+        self.weights: dict[str, Constant] = {}
+        self._taken: dict[bool, set[str]] = {False: set(reserved), True: set()}
+        self._candidates: dict[tuple[bool, str], Iterator[str]] = {}
+
+    def fresh(self, stem: str, *, node: bool = False) -> str:
+        taken = self._taken[node]
+        taken.add(name := next(self._candidates.setdefault((node, stem), unused_names(stem, taken))))
+        return name
+
+    def name(self, wire: Wire, stem: str = "value") -> str:
+        if wire not in self.names:
+            self.names[wire] = self.fresh(wire.name or stem)
+        return self.names[wire]
+
+    def operand(self, wire: Wire | None, graph: onnx.GraphProto, local: dict[Wire, str]) -> str:
+        """A small constant goes into each graph that reads it, where shape inference sees it."""
+        if wire is None or wire.constant is None:
+            return self.name(wire) if wire else ""
+        if evaluate(wire.constant.type.nbytes, {}) > _SMALL_BYTES:
+            self.weights[self.name(wire)] = wire.constant
+            return self.name(wire)
+        if wire not in local:
+            local[wire] = self.fresh(wire.name)
+            graph.initializer.append(numpy_helper.from_array(wire.constant.array(), local[wire]))
+        return local[wire]
+
+    def attribute(self, name: str, value: Any) -> onnx.AttributeProto:
+        if isinstance(value, onnx.AttributeProto):
+            return value
+        return helper.make_attribute(name, self.graph(value, name) if isinstance(value, Body) else value)
+
+    def graph(self, body: Body, title: str, output_names: list[str] | None = None) -> onnx.GraphProto:
+        graph, local = onnx.GraphProto(name=title), dict[Wire, str]()
+        graph.input.extend(_value_info(self.name(wire), found) for wire, found in body.inputs)
+        operations = _needed(body, set())
+        made = {wire for operation in operations for wire in operation.outputs}
+        for place, (wire, found) in enumerate(body.outputs):
+            name = output_names[place] if output_names else self.fresh(wire.name or "result")
+            if wire in made and wire not in self.names:
+                self.names[wire] = name
+            elif self.names.get(wire) != name:
+                self.names[copy := Wire(wire.dtype)] = name
+                operations.append(Operation("Identity", [wire], [copy], name))
+            graph.output.append(_value_info(name, found))
+        for each in operations:
+            inputs = [self.operand(wire, graph, local) for wire in each.inputs]
+            while inputs and not inputs[-1]:
+                inputs.pop()
+            name = self.fresh(each.name or each.op, node=True)
+            outputs = [self.name(wire, f"{each.name}/{each.op}") for wire in each.outputs]
+            node = graph.node.add(op_type=each.op, input=inputs, output=outputs, name=name, domain=each.domain or None)
+            node.attribute.extend(self.attribute(*item) for item in each.attributes.items())
+        return graph
+
+
+def _assembled(source: Unfused, name: str) -> Exported:
+    graph = source.graph
+    shared = Shared({"": _opset(graph)})
+    if dynamic := [value for value in graph.inputs + graph.outputs if graph.type(value) == DYNAMIC]:
+        raise Refused([f"{value!r}: its type is not known before the run" for value in dynamic])
+    writer, inputs = (
+        Writer(shared),
+        [(Wire(graph.type(value).dtype, value), graph.type(value)) for value in graph.inputs],
+    )
+    results = write_graph(writer, source, [wire for wire, _ in inputs])
+    body = Body(writer.operations, inputs, list(zip(results, map(graph.type, graph.outputs), strict=True)))
+
+    assembler = _Assembler({*graph.inputs, *graph.outputs})
+    assembler.names |= {wire: wire.name for wire, _ in inputs}
+    opsets = [helper.make_opsetid(*entry) for entry in shared.opsets.items()]
+    model = helper.make_model(
+        assembler.graph(body, name or "graph", list(graph.outputs)),
+        opset_imports=opsets,
+        ir_version=helper.find_min_ir_version_for(opsets, ignore_unknown=True),
+        producer_name="workbench",
+    )
+    return Exported(model, {**graph.defaults, **assembler.weights}, shared.spelled_out)
+
+
+def export_model(source: Unfused, name: str) -> Exported:
+    try:
+        return _assembled(source, name)
+    except NoForm as error:
+        reasons = error.reasons if isinstance(error, Refused) else [str(error)]
+        more = [f"and {len(reasons) - _MOST_REASONS} more"] * (len(reasons) > _MOST_REASONS)
+        listed = "".join(f"\n  {reason}" for reason in reasons[:_MOST_REASONS] + more)
+        raise ModelError(
+            f"{name} cannot be exported, as ONNX has no form for {counted(len(reasons), 'part')} of it:{listed}"
+        ) from None

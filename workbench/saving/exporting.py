@@ -1,0 +1,99 @@
+"""Writing a version as an ONNX file, and saying what that file cannot hold."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from workbench.history import Version
+from workbench.ir import ROW_MAJOR
+from workbench.ir.integers import evaluate
+from workbench.saving.files import PathLike, as_path, replacing
+from workbench.saving.plain import fields_of, is_ours
+from workbench.transforms import Keeps, Transform
+from workbench.units import counted, format_bytes
+
+if TYPE_CHECKING:
+    from workbench.frontends.onnx.export import Exported
+
+_LARGEST_PROTOBUF = (1 << 31) - (1 << 20)  # less room for the names of the weights
+_PAGE = 4096
+
+
+@dataclass(frozen=True, repr=False)
+class Export:
+    """What was written. `notes` say what of the version the file does not hold."""
+
+    path: Path
+    data_path: Path | None  # the side file with the weights, if there is one
+    nodes: int
+    opset: int
+    weight_bytes: int
+    notes: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        where = f" in {self.data_path.name}" if self.data_path else ""
+        weights = f"{format_bytes(self.weight_bytes)} of weights{where}"
+        heading = f"{self.path.name}: {counted(self.nodes, 'ONNX node')} at opset {self.opset}, {weights}"
+        return "\n  ".join([heading, *self.notes])
+
+
+def _keeps_values(step: Any) -> bool:
+    """Whether a step, and all that it is made of, is one of ours that changes results by rounding at most."""
+    if isinstance(step, tuple):
+        return all(map(_keeps_values, step))
+    if isinstance(step, Transform):
+        parts = tuple(fields_of(step).values())
+        return is_ours(type(step)) and _keeps_values(parts) and step.keeps < Keeps.LOWER_PRECISION
+    return is_ours(step) if isinstance(step, type) and issubclass(step, Transform) else True
+
+
+def _notes(version: Version, fused: int, exported: "Exported") -> Iterator[str]:
+    graph = version.graph
+    if fused:
+        yield f"ONNX holds no fused kernels: {fused:,} written as the operators that they replaced"
+    if schedules := sum(node.kernel.schedule is not None for node in graph.nodes.values()):
+        yield f"ONNX holds no schedules: {schedules:,} left out"
+    if layouts := sum(value.layout != ROW_MAJOR for value in graph.values.values()):
+        yield f"ONNX holds no layouts: {counted(layouts, 'value')} written row-major"
+    if graph.requirements:
+        yield f"ONNX holds no conditions on sizes: {len(graph.requirements):,} left out"
+    if spelled := ", ".join(f"{label} ({count})" for label, count in sorted(exported.spelled_out.items())):
+        yield f"written as index arithmetic, for want of an ONNX operator, so they may run slowly: {spelled}"
+
+
+def _add_weights(exported: "Exported", side_file: BinaryIO | None = None, location: str = "") -> None:
+    from onnx import TensorProto, numpy_helper
+
+    for name, constant in exported.weights.items():
+        tensor = numpy_helper.from_array(constant.array(), name)
+        if side_file and (data := tensor.raw_data):
+            side_file.write(bytes(-side_file.tell() % _PAGE))  # so that a runtime can map it
+            entries = {"location": location, "offset": side_file.tell(), "length": side_file.write(data)}
+            tensor = TensorProto(name=name, data_type=tensor.data_type, dims=tensor.dims, data_location="EXTERNAL")
+            for key, value in entries.items():
+                tensor.external_data.add(key=key, value=str(value))
+        exported.model.graph.initializer.add().CopyFrom(tensor)
+
+
+def export(version: Version, name: str, path: PathLike, external_data: bool = False) -> Export:
+    from workbench.frontends.onnx.export import export_model, unfused  # onnx takes a while to import
+
+    target, (first, *later) = as_path(path), version.path
+    source = unfused(first.graph, ((each.graph, _keeps_values(each.transform)) for each in later))
+    exported = export_model(source, name)
+    weight_bytes = sum(evaluate(constant.type.nbytes, {}) for constant in exported.weights.values())
+    data_path = None
+    with replacing(target) as file:
+        if external_data or weight_bytes + exported.model.ByteSize() > _LARGEST_PROTOBUF:
+            # The weights take their place last but one, once nothing but the two renames can fail.
+            with replacing(data_path := target.with_name(f"{target.name}.data")) as side_file:
+                _add_weights(exported, side_file, data_path.name)
+                file.write(exported.model.SerializeToString())
+                file.flush()
+        else:
+            _add_weights(exported)
+            file.write(exported.model.SerializeToString())
+    fused = sum(piece.parts is not None for piece in source.pieces.values())
+    nodes, opset = len(exported.model.graph.node), exported.model.opset_import[0].version
+    return Export(target, data_path, nodes, opset, weight_bytes, tuple(_notes(version, fused, exported)))
