@@ -74,7 +74,8 @@ def main(name="minilm-3x41"):
     interpreter = interpreter_megabytes()
     beyond = max(run["peak memory (MB)"] for run in (cold, warm)) - interpreter - cold["activations (MB)"]
     print(
-        f"\nBeyond the interpreter ({interpreter:.0f} MB) and activations: {beyond / cold['weights (MB)']:.2f}x the weights"
+        f"\nBeyond the interpreter ({interpreter:.0f} MB) and activations: "
+        f"{beyond / cold['weights (MB)']:.2f}x the weights"
     )
 
 

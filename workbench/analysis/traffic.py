@@ -100,7 +100,7 @@ class TrafficModel:
         lengths = self.task | _extents(stage)
         block = {nest.vector: self.lanes * nest.vectors, nest.row: nest.rows}
         spans: Spans = {name: self.cut(lengths[name], n) for name, n in block.items() if name in lengths and name}
-        reduced = sorted(stage.bound_axes[::-1], key=lambda axis: axis.name != nest.vector)
+        reduced = sorted(stage.bound_axes, key=lambda axis: axis.name == nest.vector)[::-1]
         loops = [*self.task, *(axis.name for axis in stage.axes), *nest.order, *([nest.row] if nest.row else [])]
         yield spans
         for name in dict.fromkeys([*(axis.name for axis in reduced), *reversed(loops)]):

@@ -78,6 +78,8 @@ class TensorType:
         return self.size * self.dtype.itemsize
 
     def __repr__(self) -> str:
+        if self.dtype.itemsize == 0:  # see `regions.DYNAMIC`
+            return "dynamic"
         return f"{short_name(self.dtype)}[{', '.join(map(str, self.shape))}]"
 
 

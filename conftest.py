@@ -1,9 +1,13 @@
 import os
+from importlib.util import find_spec
 
 import hypothesis
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+# Doctests import every module, and these need the `torch` extra.
+collect_ignore = [] if find_spec("torch") else ["workbench/pytorch", "workbench/frontends/torch"]
 
 
 def pytest_configure(config):
