@@ -31,7 +31,7 @@ def kernel(*stages, axes=(i,)):
         (map_kernel((x, places), [i], x[j]), "outside its loop"),
         (map_kernel((x, places), [i], x[i, i]), "needs 1 int64 indices"),
         (map_kernel((x, places), [i], x[places[i]]), "not checked"),
-        (map_kernel((x, places), [i], x[i] + as_scalar(Symbol("unknown"), FLOAT32)), "no input gives"),
+        (map_kernel((x, places), [i], x[i] + as_scalar(Symbol("unknown"), FLOAT32)), "the size unknown"),
         (kernel(stage((), store(out, [i], x[i].cast(FLOAT64)))), "stores float64"),
         (kernel(stage((), store(out, [i], local[()])), stage((), store(local, [], x[i]))), "earlier stage"),
         (kernel(stage((), store(local, [], x[i]))), "never writes out0"),

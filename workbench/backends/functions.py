@@ -101,7 +101,9 @@ def _floor_mod(left: Scalar, right: Scalar) -> Scalar:
 def _floor_div(left: Scalar, right: Scalar) -> Scalar:
     rest = apply("rem", left, right)
     quotient = (left - rest) / right - (rest.ne(0) & ((rest < 0) ^ (right < 0))).cast(left.dtype)
-    return select(right.eq(0), left / right, apply("round", quotient)) if is_float(left.dtype) else quotient
+    if not is_float(left.dtype):
+        return quotient
+    return select(right.eq(0), left / right, _with_sign_of(left / right, abs(apply("round", quotient))))
 
 
 def _shift(op: str) -> Callable[[Scalar, Scalar], Scalar]:
