@@ -89,6 +89,10 @@ def test_compile_is_of_exactly_the_current_version():
     assert_same(ws.compile(threads=1)(feed := {"x": normal(3, 24)}), before(feed))
     with pytest.raises(wb.WorkbenchError, match="did you mean 'cpu'"):
         ws.compile("cpus")
+    with pytest.raises(wb.WorkbenchError, match="no option 'thread'"):
+        ws.compile(thread=2)
+    with pytest.raises(wb.WorkbenchError, match="for the target 'mpi'"):
+        ws.optimize(ranks=2)
 
 
 def test_optimize_can_skip_a_pass_that_it_lists():

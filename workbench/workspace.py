@@ -32,7 +32,8 @@ from workbench.tuning.verification import Verification, verify_steps
 from workbench.units import counted
 
 _REMEMBERED = 32
-THIS_MACHINE = "host"
+_THIS_MACHINE = "host"
+_MPI = "mpi"
 
 Arguments: TypeAlias = Feed | tuple[Any, ...]  # a tuple holds the arguments of a traced function
 
@@ -43,6 +44,19 @@ def _as_transform(step: Transform | Suggestion) -> Transform:
         hint = f"; Everywhere({step.__name__}) applies it wherever it helps" if isinstance(step, type) else ""
         raise InputError(f"expected a transformation or a suggestion, not {step!r}{hint}")
     return transform
+
+
+def _backend(target: str, options: Mapping[str, Any]) -> Callable[[Graph, Setting, int | None], Program]:
+    if target == _MPI:
+        from workbench.distributed import MpiProgram
+
+        return partial(MpiProgram, **options)
+    if target not in TARGETS:
+        known = [*TARGETS, _MPI]
+        raise InputError(f"there is no target {target!r} (there are {', '.join(known)}){close_match(target, known)}")
+    if options:
+        raise InputError(f"the target {target!r} has no option {next(iter(options))!r}")
+    return TARGETS[target]
 
 
 class Workspace:
@@ -75,12 +89,15 @@ class Workspace:
         self.inputs: Arrays | None = None  # real ones, as a cutout has, for the calls that are given no feed
         self.profiles: dict[tuple[int, str], Profile] = {}  # the latest for each version number and target
         self._sizes = typical_sizes(graph, sizes or {})
-        self._machine = machine if machine != THIS_MACHINE else None
+        self._machine = machine if machine != _THIS_MACHINE else None
         if isinstance(self._machine, str):
             self._machine = stock_machine(self._machine)
         self._observers: list[Callable[[], None]] = []
         self._cost = lru_cache(_REMEMBERED)(Cost)
-        self._suggest = lru_cache(_REMEMBERED)(lambda graph, setting, kinds: suggest(graph, setting))
+        # A class that a later cell defines changes the suggestions, so the classes are part of the key.
+        self._suggest: Callable[..., list[Suggestion]] = lru_cache(_REMEMBERED)(
+            lambda graph, setting, kinds: suggest(graph, setting)
+        )
         self._compiled: tuple[object, Program] | None = None
 
     # What is being looked at
@@ -139,10 +156,12 @@ class Workspace:
 
     # Steps
 
+    def _step(self, transform: Transform, graph: Graph, target: str | None = None) -> Step:
+        result, title = transform.attempt(graph, self.setting)
+        return Step(result, transform, title, target)
+
     def _attempt(self, step: Transform | Suggestion, repeats: bool) -> Step:
-        transform = EveryRepeat(_as_transform(step)) if repeats else _as_transform(step)
-        graph, title = transform.attempt(self.graph, self.setting)
-        return Step(graph, transform, title)
+        return self._step(EveryRepeat(_as_transform(step)) if repeats else _as_transform(step), self.graph)
 
     def _commit(self, base: Version, steps: list[Step], title: str) -> Diff:
         """Add steps to the history. The costs come first, so that a step which has none changes nothing."""
@@ -167,17 +186,33 @@ class Workspace:
         """What `optimize` tries, in order."""
         return passes(target)
 
-    def optimize(self, target: str = "cpu", *, skip: str | type | Iterable[str | type] = ()) -> Diff:
+    def optimize(
+        self,
+        target: str = "cpu",
+        *,
+        skip: str | type | Iterable[str | type] = (),
+        ranks: int | None = None,
+        cluster: Any = None,
+    ) -> Diff:
         """Apply the automatic recipe, less the passes in `skip`, as ordinary steps in the history.
 
         After an `optimize` for another target, it branches from the last version that suits any target.
+        For `"mpi"`, it distributes the graph over `ranks` processes on `cluster`.
         """
-        base, steps = self.history.suiting(target), list[Step]()
-        for transform in recipe(target, skip):
-            graph = steps[-1].graph if steps else base.graph
+        distributed = target == _MPI
+        if not distributed and (ranks is not None or cluster is not None):
+            raise InputError(f"ranks and cluster are for the target {_MPI!r}, not for {target!r}")
+        local = "reference" if distributed else target
+        base, steps = self.history.suiting(local), list[Step]()
+        graph = base.graph
+        for transform in recipe(local, skip):
             if transform.applies(Draft(graph, self.setting)):
-                graph, title = transform.attempt(graph, self.setting)
-                steps.append(Step(graph, transform, title, None if transform in ANY_TARGET else target))
+                steps.append(self._step(transform, graph, None if transform in ANY_TARGET else target))
+                graph = steps[-1].graph
+        if distributed:
+            from workbench.transforms.distribution import ChooseDistribution
+
+            steps.append(self._step(ChooseDistribution(ranks, cluster), graph, target))
         branch = "" if base is self.history.current else f", from version {base.number}"
         return self._commit(base, steps, f"Optimize for {target}{branch}")
 
@@ -217,18 +252,18 @@ class Workspace:
 
     # Running
 
-    def _program(self, graph: Graph, target: str, threads: int | None) -> Program:
-        if target not in TARGETS:
-            known = ", ".join(TARGETS)
-            raise InputError(f"there is no target {target!r} (there are {known}){close_match(target, TARGETS)}")
-        key, compiled = (graph, target, threads, self.setting), self._compiled
+    def _program(self, graph: Graph, target: str, threads: int | None, **options: Any) -> Program:
+        key, compiled = (graph, target, threads, self.setting, options), self._compiled
         if compiled is None or compiled[0] != key:
-            compiled = self._compiled = key, TARGETS[target](graph, self.setting, threads)
+            compiled = self._compiled = key, _backend(target, options)(graph, self.setting, threads)
         return compiled[1]
 
-    def compile(self, target: str = "cpu", *, threads: int | None = None) -> Program:
-        """Exactly the current version, for all values of the symbolic sizes. By default it uses every core."""
-        program = self._program(self.graph, target, threads)
+    def compile(self, target: str = "cpu", *, threads: int | None = None, **options: Any) -> Program:
+        """Exactly the current version, for all values of the symbolic sizes. By default it uses every core.
+
+        `options` are those of the target `"mpi"`, such as its `launcher`.
+        """
+        program = self._program(self.graph, target, threads, **options)
         return self.signature.wrap(program) if self.signature else program
 
     def _feed(self, given: Arguments) -> Feed:

@@ -45,7 +45,10 @@ def test_versions_are_compared():
     ws.apply(Everywhere(FuseElementwise))
     ws.name_version("fused")
     comparison = ws.compare(runs=6, threads=1)
-    assert {title: each.samples.shape for title, each in comparison.items()} == {"0: As loaded": (6, 3), "1: fused": (6, 1)}
+    assert {title: each.samples.shape for title, each in comparison.items()} == {
+        "0: As loaded": (6, 3),
+        "1: fused": (6, 1),
+    }
     assert list(ws.compare("fused", 0, runs=1, threads=1)) == ["1: fused", "0: As loaded"]
     assert ws.history.current.number == 1
 

@@ -79,10 +79,12 @@ class Diff:
     def __repr__(self) -> str:
         before, after = self.before, self.after
         counts = f"{len(self.removed)} removed, {len(self.added)} added, {len(self.changed)} changed"
+        peaks = format_bytes(before.peak_bytes), format_bytes(after.peak_bytes)
         return (
             f"{self.title or 'Diff'}: {counts}\n"
             f"  kernels    {len(before.nodes)} -> {len(after.nodes)}\n"
             f"  bytes      {format_bytes(before.bytes)} -> {format_bytes(after.bytes)}\n"
+            f"  peak       {peaks[0]} -> {peaks[1]}\n"
             f"  predicted  {format_seconds(before.seconds)} -> {format_seconds(after.seconds)}"
         )
 

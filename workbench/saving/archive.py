@@ -1,11 +1,12 @@
 """A saved workspace: a zip archive of a header, the table of objects, and each weight's bytes."""
 
+import io
 import json
 import math
 import zipfile
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -96,21 +97,41 @@ def _member(name: str, compression: int = zipfile.ZIP_STORED) -> zipfile.ZipInfo
     return member
 
 
-def write(path: PathLike, saved: Saved) -> None:
+def _encoded(value: object, name: str) -> Encoder:
     encoder = Encoder()
-    encoder.add(_as_plain(saved))
+    encoder.add(value)
     # Decoding takes little time beside the weights, and means that no file is written which would not open.
     try:
         Decoder(lambda number, dtype, shape: encoder.arrays[number].view()).decode(encoder.entries)
     except Lost as lost:
-        raise InputError(f"{saved.name} cannot be saved: it needs {lost}, which is not plain data") from None
-    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        raise InputError(f"{name} cannot be saved: it needs {lost}, which is not plain data") from None
+    return encoder
+
+
+def _write_archive(file: BinaryIO, encoder: Encoder) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
         archive.writestr(_member(_HEADER), json.dumps({"format": FORMAT}))
         archive.writestr(_member(_OBJECTS, zipfile.ZIP_DEFLATED), json.dumps(encoder.entries, separators=(",", ":")))
         for number, array in enumerate(encoder.arrays):
             (member := _member(f"arrays/{number}")).file_size = array.nbytes
             with archive.open(member, "w") as stream:
                 stream.write(raw_bytes(array))
+
+
+def write(path: PathLike, saved: Saved) -> None:
+    encoder = _encoded(_as_plain(saved), saved.name)
+    with replacing(path) as file:
+        _write_archive(file, encoder)
+
+
+def dumps(value: object) -> bytes:
+    """Any plain data, such as a graph with its weights, for another process.
+
+    >>> loads(dumps({"sizes": (1, 2.5)}))
+    {'sizes': (1, 2.5)}
+    """
+    _write_archive(file := io.BytesIO(), _encoded(value, "this"))
+    return file.getvalue()
 
 
 def _read_array(archive: zipfile.ZipFile, number: int, dtype: DType, shape: tuple[int, ...]) -> np.ndarray:
@@ -135,15 +156,21 @@ def _read_json(archive: zipfile.ZipFile, name: str) -> Any:
     return json.loads(archive.read(name))
 
 
-def _read_archive(archive: zipfile.ZipFile) -> Saved:
+def _read_archive(archive: zipfile.ZipFile) -> Any:
     if _HEADER not in archive.namelist():
         raise _Refused("is a zip archive, but not a saved workspace")
     if (found := _read_json(archive, _HEADER)["format"]) > FORMAT:
         raise _Refused(f"has format {found}, and this release reads formats up to {FORMAT}; upgrade workbench")
     try:
-        return _from_plain(Decoder(partial(_read_array, archive)).decode(_read_json(archive, _OBJECTS)))
+        return Decoder(partial(_read_array, archive)).decode(_read_json(archive, _OBJECTS))
     except Lost as lost:
         raise _Refused(f"needs {lost}, which this release does not know; upgrade workbench") from None
+
+
+def loads(data: bytes) -> Any:
+    """The inverse of `dumps`."""
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        return _read_archive(archive)
 
 
 def read(path: PathLike) -> Saved:
@@ -158,7 +185,7 @@ def read(path: PathLike) -> Saved:
             raise ModelError(f"{source} {what if start else 'is empty'}")
         try:
             with zipfile.ZipFile(file) as archive:
-                return _read_archive(archive)
+                return _from_plain(_read_archive(archive))
         except _Refused as error:
             raise ModelError(f"{source} {error}") from None
         except MemoryError as error:

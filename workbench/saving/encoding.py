@@ -21,7 +21,7 @@ from workbench.saving.classes import is_plain, saved_name
 from workbench.saving.plain import Unsaved, fields_of, is_ours
 from workbench.transforms import Transform
 
-_COLLECTIONS = {tuple: "tuple", list: "list", frozenset: "set", set: "set"}
+_COLLECTIONS: dict[Any, str] = {tuple: "tuple", list: "list", frozenset: "set", set: "set"}
 
 
 def _flat(pairs: Iterable[tuple[Any, Any]]) -> list[Any]:

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import math
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -33,8 +34,8 @@ class _Writer:
         self.modules: set[str] = set()
         self.users_own: set[str] = set()
 
-    def name(self, thing: type | object, public: str = "") -> str:
-        name, module = thing.__name__, public or thing.__module__  # type: ignore[attr-defined]
+    def name(self, thing: Any, public: str = "") -> str:
+        name, module = thing.__name__, public or thing.__module__
         if not public and not is_ours(thing):
             self.users_own.add(name)
             return name

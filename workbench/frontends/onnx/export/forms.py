@@ -165,7 +165,7 @@ def _gather(writer: Writer, op: Operator, kernel: Kernel, data: Wire, indices: W
 @form(ops.ScatterElements, "axis combine")
 @form(ops.ScatterND, "combine")
 def _scatter(writer: Writer, op: Any, kernel: Kernel, data: Wire, indices: Wire, updates: Wire) -> Wire:
-    where = {"axis": op.axis} if isinstance(op, ops.ScatterElements) else {}
+    where: dict[str, Any] = {"axis": op.axis} if isinstance(op, ops.ScatterElements) else {}
     operands = data, writer.cast(indices, INT64), updates
     return writer.op(type(op).__name__, *operands, reduction=op.combine or "none", **where)
 

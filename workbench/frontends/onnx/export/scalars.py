@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +28,11 @@ _OPERATORS = {
     "shl": "BitShift",
     "shr": "BitShift",
 }
-_ATTRIBUTES = {"rem": {"fmod": 1}, "shl": {"direction": "LEFT"}, "shr": {"direction": "RIGHT"}}
+_ATTRIBUTES: dict[str, dict[str, Any]] = {
+    "rem": {"fmod": 1},
+    "shl": {"direction": "LEFT"},
+    "shr": {"direction": "RIGHT"},
+}
 
 
 def _log1p(x: Scalar) -> Scalar:
