@@ -12,7 +12,9 @@ from support import MACHINE, assert_same, build, normal, onnx_model, run_onnxrun
 from workbench import ops
 from workbench.ir import Stored, Symbol
 from workbench.ir.primitives import PRIMITIVES
-from workbench.ir.scalar import iterate
+from workbench.ir.regions import DriverOperator
+from workbench.ir.scalar import const, iterate
+from workbench.ir.types import INT64
 from workbench.ops import Slide, Tensor, pointwise, primitive
 from workbench.ops.control import Trip, branch, computed_extents, loop
 from workbench.ops.update import UpdateSlice
@@ -226,17 +228,36 @@ def test_a_kernel_that_a_user_changed_is_written_as_it_now_is(path):
     assert_same(run_onnxruntime(path, feed), {"y": -(feed["x"] ** 2 + 1)})
 
 
-def test_maps_with_no_form_are_refused_by_name(path):
-    def function(x):
-        halved = pointwise("halve", lambda v: iterate(9, [v], lambda i, s: [s * 0.5], lambda s: s < 1.0)[0], x + 1.0)
-        return halved * 2.0, pointwise("bits", lambda v: v.bitcast(np.dtype("int32")), x)
+def test_loops_for_each_element(path):
+    def halvings(value):
+        def step(i, size, count):
+            (inner,) = iterate(2, [count], lambda j, total: [total + j + i])
+            return size * 0.5, inner
 
+        return iterate(9, [abs(value) * 20.0, const(0, INT64)], step, until=lambda size, count: size < 1.0)[1]
+
+    ws = build(lambda x: pointwise("halvings", halvings, x) + 1, x=["n", 4])
+    for _ in range(2):
+        assert assert_exports(ws, path, {"x": normal(5, 4)})["Loop"] == 1
+        ws.optimize()
+
+
+@dataclass(frozen=True)
+class Printed(DriverOperator):
+    def run(self, driver, operands):
+        return operands
+
+
+def test_nodes_with_no_form_are_refused_by_name(path, monkeypatch):
+    def function(x):
+        shown = (x + 1.0).apply(Printed(results=(x.type,)))
+        return shown * 2.0, pointwise("bits", lambda v: v.bitcast(np.dtype("int32")), x)
+
+    monkeypatch.setattr(onnx.defs, "onnx_opset_version", lambda: 24)
     path.write_bytes(b"before")
     ws = build(function, x=[4])
     for _ in range(2):
-        with pytest.raises(
-            wb.WorkbenchError, match=r"(?s)2 parts.*halve.*loop for each element.*bits.*bits of a float"
-        ):
+        with pytest.raises(wb.WorkbenchError, match=r"(?s)2 parts.*printed.*no operator like.*bits.*needs opset 26"):
             ws.export(path)
         ws.optimize()
     assert path.read_bytes() == b"before" and list(path.parent.iterdir()) == [path]

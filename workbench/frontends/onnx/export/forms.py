@@ -285,6 +285,8 @@ def _pool(writer: Writer, op: ops.Pool, kernel: Kernel, x: Wire) -> Wire:
     ceil = {slide.ceil for slide in op.slides}
     _need(op.kind in ("max", "mean") and len(ceil) == 1 and _is_plain_padding(pads) and is_float(x.dtype))
     _need(all(pad < slide.size for pad, slide in zip(pads, op.slides * 2, strict=True)))
+    if ceil == {True}:
+        writer.needs_opset(22)  # before it, a last window may start in the padding
     attributes |= {"pads": pads, "ceil_mode": int(ceil.pop())}
     if op.kind == "max":
         return writer.op("MaxPool", x, **attributes)

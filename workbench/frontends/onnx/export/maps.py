@@ -3,6 +3,7 @@
 Axes become dimensions, index arithmetic runs on ranges, reads become gathers, and writes scatters.
 """
 
+import copy
 import string
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,9 +13,9 @@ from workbench.frontends.onnx.export.writer import Body, Wire, Writer
 from workbench.ir import ROW_MAJOR, Axis, Buffer, Int, Kernel, Scalar, Shape, Stage, Store, TensorType
 from workbench.ir.integers import product
 from workbench.ir.primitives import identity_of
-from workbench.ir.scalar import TRUE, as_scalar, select, walk
+from workbench.ir.scalar import TRUE, as_scalar, invariants, loop_parts, select, walk
 from workbench.ir.simplify import simplify
-from workbench.ir.types import FLOAT32, FLOAT64
+from workbench.ir.types import BOOL, FLOAT32, FLOAT64, INT64
 
 REDUCTIONS = {"add": "ReduceSum", "mul": "ReduceProd", "min": "ReduceMin", "max": "ReduceMax", "mean": "ReduceMean"}
 _NOWHERE = 1 << 40  # an index that no tensor has, so that the runtime reports it
@@ -38,9 +39,11 @@ class _Stage:
         self.parallel = kernel.axes + stage.axes
         self.order = list(dict.fromkeys([*self.parallel, *stage.bound_axes]))
         self.values: dict[Scalar, Spread] = {}
+        self.steps: dict[Axis, Wire] = {}  # the counters of the loops that this is inside
+        self.loops: dict[Scalar, list[Spread]] = {}
 
     def union(self, axes: Iterable[Axis]) -> tuple[Axis, ...]:
-        return tuple(sorted(set(axes), key=self.order.index))
+        return tuple(sorted(set(axes).difference(self.steps), key=self.order.index))
 
     def aligned(self, value: Spread, axes: Sequence[Axis]) -> Wire:
         """Ready to broadcast against a value over `axes`."""
@@ -55,7 +58,7 @@ class _Stage:
 
     def value(self, root: Scalar) -> Spread:
         def descend(node: Scalar) -> bool:
-            return node not in self.values and node.op not in ("load", "checked", "reduce")
+            return node not in self.values and node.op not in ("load", "checked", "reduce", "item")
 
         for node in walk([root], descend):
             if node not in self.values:
@@ -66,7 +69,7 @@ class _Stage:
         if node.op == "index":
             axes = self.union(node.axes)
             ranges = {axis: self.aligned(Spread(self.writer.range(axis.extent), (axis,)), axes) for axis in axes}
-            return Spread(self.writer.size(node.data, ranges), axes)
+            return Spread(self.writer.size(node.data, ranges | self.steps), axes)
         if node.op == "load":
             return self.read(node)
         if node.op == "checked":
@@ -77,6 +80,10 @@ class _Stage:
             )
         if node.op == "reduce":
             return self.reduce(node)
+        if node.op == "item":
+            if (loop := node.args[0]) not in self.loops:
+                self.loops[loop] = self.loop(loop)
+            return self.loops[loop][node.data]
         operands = [self.values[arg] for arg in node.args]
         axes = self.union(axis for operand in operands for axis in operand.axes)
         return Spread(elementwise(self.writer, node, [self.aligned(operand, axes) for operand in operands]), axes)
@@ -96,6 +103,7 @@ class _Stage:
             for d, position in enumerate(index)
             if isinstance(axis := position.integer, Axis)
             and axis.extent == shape[d]
+            and axis not in self.steps
             and sum(axis in each for each in depends) == 1
         }
 
@@ -139,6 +147,29 @@ class _Stage:
         wire = writer.cast(self.filled(value, axes), arithmetic_type(node.dtype))
         reduced = writer.op(REDUCTIONS[combiner], wire, writer.literal([axes.index(a) for a in over]), keepdims=0)
         return Spread(writer.cast(reduced, node.dtype), tuple(axis for axis in axes if axis not in over))
+
+    def loop(self, node: Scalar) -> list[Spread]:
+        """All elements step together, and those that have stopped keep their state."""
+        writer, (stop, parts) = self.writer, loop_parts(node)
+        axes = self.union([*self.kernel.axes, *node.axes])
+        types = [TensorType(carried.dtype, tuple(map(writer.known, _extents(axes)))) for carried, _, _ in parts]
+        first = [self.filled(self.value(start), axes) for _, start, _ in parts]
+        for part in invariants(node):
+            self.value(part)
+        trip, going, state = Wire(INT64, "step"), Wire(BOOL, "going"), [Wire(each.dtype, "state") for each in types]
+
+        inner = copy.copy(self)
+        inner.writer, inner.steps, inner.loops = Writer(writer.shared, writer), self.steps | {node.data: trip}, {}
+        inner.values = self.values | {part[0]: Spread(wire, axes) for part, wire in zip(parts, state, strict=True)}
+        following = [inner.filled(inner.value(in_onnx_terms(select(stop, old, new))), axes) for old, _, new in parts]
+        running = inner.writer.op("ReduceSum", inner.value((~stop).cast(INT64)).wire, keepdims=0)
+        again = inner.writer.op("Greater", running, writer.literal(0), dtype=BOOL)
+
+        counter, flag = TensorType(INT64, ()), TensorType(BOOL, ())
+        inputs = [(trip, counter), (going, flag), *zip(state, types, strict=True)]
+        body = Body(inner.writer.operations, inputs, [(again, flag), *zip(following, types, strict=True)])
+        operands = [writer.size(node.data.extent), writer.literal(True, BOOL), *first]
+        return [Spread(wire, axes) for wire in writer.many("Loop", operands, [each.dtype for each in types], body=body)]
 
     def stored_value(self, store: Store) -> Spread:
         value = self.value(in_onnx_terms(store.value))

@@ -19,7 +19,6 @@ from workbench.ir.regions import DYNAMIC
 from workbench.units import counted
 
 OPSET = 20
-# The operators that are written mean the same in all these opsets.
 _OPSET_OF_TYPE = {"int4": 21, "uint4": 21, "float4_e2m1fn": 23, "float8_e8m0fnu": 24, "int2": 25, "uint2": 25}
 _SMALL_BYTES = 1024
 _MOST_REASONS = 10

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.frontends.onnx.export.writer import NoForm, Wire, Writer
+from workbench.frontends.onnx.export.writer import NoForm, Wire, Writer, element_type
 from workbench.ir import DType, Scalar
 from workbench.ir.primitives import PRIMITIVES
 from workbench.ir.scalar import apply, const, rewrite, select, walk
@@ -147,13 +147,11 @@ def elementwise(writer: Writer, node: Scalar, operands: Sequence[Wire]) -> Wire:
         return writer.literal(node.constant, node.dtype)
     if node.op == "cast" or (node.op == "bitcast" and is_integer(node.dtype) and is_integer(node.args[0].dtype)):
         return writer.cast(operands[0], node.dtype)
+    if node.op == "bitcast":
+        writer.needs_opset(26)
+        return writer.op("BitCast", operands[0], dtype=node.dtype, to=element_type(node.dtype))
     if node.op not in _OPERATORS:
-        what = {
-            "bitcast": "the bits of a float",
-            "loop": "a loop for each element",
-            "carried": "a loop for each element",
-        }
-        raise NoForm(f"it uses {what.get(node.op, node.op)}")
+        raise NoForm(f"it uses {node.op}")
     if node.op == "max" and is_float(node.dtype) and node.args[1] is const(0, node.dtype):
         return writer.op("Relu", operands[0])
     bitwise = "Bitwise" * (node.op in _LOGIC and node.dtype != BOOL)

@@ -105,6 +105,12 @@ class Writer:
         """A standard operator with one output, by default of its first input's type."""
         return self.many(op, [first, *others], [first.dtype if dtype is None else dtype], **attributes)[0]
 
+    def needs_opset(self, version: int) -> None:
+        """What is written means the same in every opset from the oldest on, so the opset can rise at any time."""
+        if version > onnx.defs.onnx_opset_version():
+            raise NoForm(f"it needs opset {version}, which is newer than the installed onnx")
+        self.shared.opsets[""] = max(self.shared.opsets[""], version)
+
     def weight(self, name: str, constant: Constant) -> Wire:
         return self.shared.weights.setdefault(constant, Wire(constant.type.dtype, name, constant))
 
