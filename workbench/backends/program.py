@@ -10,39 +10,31 @@ import numpy as np
 import psutil
 
 from workbench.errors import InputError
-from workbench.ir import DType, Graph, Symbol
+from workbench.ir import Graph, Symbol
+from workbench.ir.arrays import as_array
 from workbench.ir.graph import close_match
 from workbench.ir.integers import evaluate
 from workbench.ir.regions import DYNAMIC
-from workbench.ir.types import is_float
+from workbench.ir.types import INT64, is_float
 from workbench.units import format_bytes
 
 Feed = Mapping[str, Any]
 Arrays = dict[str, np.ndarray]
 
 
-def as_array(name: str, given: Any, dtype: DType) -> np.ndarray:
-    """A contiguous array of `dtype`. Floats may round; no other conversion may change a value."""
-    if type(given) is np.ndarray and given.dtype == dtype and given.flags.c_contiguous and given.flags.aligned:
-        return given
-    if np.ma.is_masked(given):
-        raise InputError(f"the input {name!r} has masked elements; fill them first")
-    try:
-        array = np.asarray(given.detach() if hasattr(given, "detach") else given)
-        if array.dtype.kind in "OUSMmc" and array.dtype != dtype:
-            raise TypeError(f"its elements are {array.dtype}")
-        with np.errstate(all="ignore"):
-            converted = np.require(array, dtype, ["C", "A", "E"])
-    except (TypeError, ValueError) as error:
-        raise InputError(f"the input {name!r} is not an array of {dtype} values: {error}") from error
-    if not is_float(dtype) and array.dtype != dtype and (changed := converted != array).any():
-        raise InputError(f"the input {name!r} must be {dtype}, which cannot hold its value {array[changed].flat[0]}")
-    return converted
+# What a tokenizer may return beyond a model's inputs, and the one value with which it can be left out, if it matters.
+_TOKENIZER_EXTRAS = {"attention_mask": 1, "token_type_ids": 0} | dict.fromkeys(
+    ("offset_mapping", "special_tokens_mask", "overflow_to_sample_mapping", "length")
+)
 
 
-def as_dynamic(name: str, given: Any) -> Any:
-    """A value whose type the graph leaves open. The node that reads it knows what the model declared."""
-    return given
+def _check_unknown_input(graph: Graph, name: str, feed: Feed) -> None:
+    known = ", ".join(each for each in graph.inputs if each not in graph.defaults)
+    refusal = f"there is no input {name!r} (there are {known})"
+    if name not in _TOKENIZER_EXTRAS or "input_ids" not in feed:
+        raise InputError(refusal + close_match(name, graph.inputs))
+    if (neutral := _TOKENIZER_EXTRAS[name]) is not None and (as_array(name, feed[name], INT64) != neutral).any():
+        raise InputError(f"{refusal}, and it cannot be ignored, because it is not all {neutral}")
 
 
 def take_inputs(graph: Graph, feed: Feed) -> Arrays:
@@ -52,15 +44,15 @@ def take_inputs(graph: Graph, feed: Feed) -> Arrays:
         )
     for name in feed:
         if name not in graph.inputs:
-            known = ", ".join(each for each in graph.inputs if each not in graph.defaults)
-            raise InputError(f"there is no input {name!r} (there are {known}){close_match(name, graph.inputs)}")
+            _check_unknown_input(graph, name, feed)
     arrays = {}
     for name in graph.inputs:
         if name not in feed and name not in graph.defaults:
             raise InputError(f"the input {name!r}, {graph.type(name)}, is missing")
         given = feed[name] if name in feed else graph.defaults[name].array()
         found = graph.type(name)
-        arrays[name] = as_dynamic(name, given) if found == DYNAMIC else as_array(name, given, found.dtype)
+        # The node that reads a dynamic input knows what the model declares for it.
+        arrays[name] = given if found == DYNAMIC else as_array(name, given, found.dtype)
     return arrays
 
 
@@ -109,7 +101,8 @@ def made_up_inputs(graph: Graph, sizes: Mapping[str, int]) -> Arrays:
     feed = {}
     for name in graph.inputs:
         if name not in graph.defaults:
-            found = graph.type(name)
+            if (found := graph.type(name)) == DYNAMIC:
+                raise InputError(f"the input {name!r} has no fixed rank or is no tensor, so give inputs of your own")
             shape = [evaluate(extent, sizes) for extent in found.shape]
             feed[name] = np.asarray(
                 rng.random(shape, np.float32) if is_float(found.dtype) else np.ones(shape), found.dtype

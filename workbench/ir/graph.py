@@ -194,6 +194,18 @@ class Graph(GraphView):
         """Check what can be before the run. The driver checks the rest as it binds their sizes."""
         check_requirements(self._input_requirements, sizes)
 
+    def to_networkx(self) -> Any:
+        """A `networkx.MultiDiGraph` of the nodes, inputs, weights and outputs, with an edge for each operand."""
+        from workbench.ir.networks import to_networkx
+
+        return to_networkx(self)
+
+    def to_dot(self) -> str:
+        """The graph in Graphviz's DOT language, with layers as clusters."""
+        from workbench.ir.networks import to_dot
+
+        return to_dot(self)
+
     def __repr__(self) -> str:
         return f"<Graph: {len(self.nodes)} nodes, ({', '.join(self.inputs)}) -> ({', '.join(self.outputs)})>"
 

@@ -96,13 +96,20 @@ def _nest_text(nest: Nest) -> str:
     parts = [f"vectors along {nest.vector}" if nest.vector else "scalar"]
     if nest.rows * nest.vectors > 1:
         parts.append(f"{nest.rows} x {nest.vectors} accumulators" + (f", rows along {nest.row}" if nest.row else ""))
+    elif nest.row:
+        parts.append(f"rows along {nest.row}")
+    parts += [f"{name} unrolled by {times}" for name, times in nest.unroll]
     return ", ".join(parts + ([f"order {' > '.join(nest.order)}"] if len(nest.order) > 1 else []))
 
 
 def schedule_lines(schedule: Schedule) -> list[str]:
-    loops = ", ".join(loop.name + (f" in tiles of {loop.tile}" if loop.tile > 1 else "") for loop in schedule.loops)
+    loops = ", ".join(
+        loop.name + (f" in tiles of {loop.tile}" if loop.tile > 1 else "") + ("" if loop.parallel else " (serial)")
+        for loop in schedule.loops
+    )
     head = f"{'threads' if schedule.threaded else 'one thread'} over {loops}" if loops else "one task"
     head += f"; bands of {schedule.band} tiles" if schedule.band > 1 else ""
+    head += f"; in place over {schedule.in_place}" if schedule.in_place else ""
     return [
         f"schedule: {head}" + (f"; prefetch {schedule.prefetch}" if schedule.prefetch else ""),
         *_indent(f"stage {number}: {_nest_text(nest)}" for number, nest in enumerate(schedule.nests)),

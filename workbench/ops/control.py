@@ -16,7 +16,7 @@ import numpy as np
 from workbench.errors import InvalidGraph
 from workbench.ir import Graph, GraphBuilder, Int, Symbol, TensorType
 from workbench.ir.integers import maximum, symbols_of
-from workbench.ir.regions import DYNAMIC, DriverOperator, Extents, Forward, If, Loop
+from workbench.ir.regions import DYNAMIC, Extents, Forward, If, Loop
 from workbench.ir.types import BOOL, INT64, concrete
 from workbench.ops.creation import SizeTable
 from workbench.ops.elements import known_array, known_integers
@@ -24,10 +24,6 @@ from workbench.ops.tensor import Tensor
 from workbench.ops.views import Copy
 
 ENDLESS = np.iinfo(np.int64).max
-
-
-def results_of(graph: GraphBuilder, op: DriverOperator, inputs: Sequence[Tensor]) -> list[Tensor]:
-    return [Tensor(graph, name) for name in graph.add(op, [each.name for each in inputs]).outputs]
 
 
 def copy_operator(found: TensorType) -> Copy | Forward:
@@ -47,7 +43,7 @@ def computed_extents(numbers: Tensor) -> list[Symbol]:
     (count,) = concrete((numbers.type.size,), {})
     symbols = [graph.fresh_symbol() for _ in range(count)]
     op = Extents(results=tuple(TensorType(BOOL, (symbol, 0)) for symbol in symbols), binds=tuple(symbols))
-    results_of(graph, op, [numbers.cast(INT64).reshape([count])])
+    Tensor.all_of(graph, op, numbers.cast(INT64).reshape([count]))
     return symbols
 
 
@@ -129,7 +125,7 @@ def branch(
     joiner = _Joiner(graph)
     results = tuple(joiner.join(a.type, b.type) for a, b in zip(left, right, strict=True))
     op = If(first.finish(left), second.finish(right), results=results, binds=tuple(joiner.symbols))
-    return results_of(graph, op, [_scalar(condition, BOOL), *first.captured, *second.captured])
+    return Tensor.all_of(graph, op, _scalar(condition, BOOL), *first.captured, *second.captured)
 
 
 @dataclass(frozen=True)
@@ -200,4 +196,4 @@ def loop(
         results.append(each if each == DYNAMIC else TensorType(each.dtype, (count, *each.shape)))
     finished = body.finish([going, *trip.carried, *trip.stacked])
     op = Loop(finished, len(carried), results=tuple(results), binds=tuple(joiner.symbols))
-    return results_of(graph, op, [most, first, *carried, *body.captured])
+    return Tensor.all_of(graph, op, most, first, *carried, *body.captured)

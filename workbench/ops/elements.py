@@ -9,10 +9,23 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from workbench.ir import ROW_MAJOR, Buffer, Constant, Derived, GraphBuilder, Int, Kernel, Scalar, Store, TensorType
+from workbench.ir import (
+    ROW_MAJOR,
+    Buffer,
+    Constant,
+    Derived,
+    GraphBuilder,
+    Int,
+    Kernel,
+    Node,
+    Scalar,
+    Store,
+    TensorType,
+)
 from workbench.ir.evaluate import evaluate_kernel
 from workbench.ir.integers import evaluate
 from workbench.ir.primitives import identity_of
+from workbench.ir.regions import DYNAMIC
 from workbench.ir.scalar import TRUE, apply, const, rewrite, select, walk
 from workbench.ir.simplify import simplify_node, substitute
 from workbench.ir.types import INT64, concrete, is_integer
@@ -21,7 +34,7 @@ from workbench.ops.tensor import Tensor
 MOST_ELEMENTS = 256
 MOST_FOLDED_BYTES = 1 << 26
 
-Elements = tuple[Scalar, ...]  # in row-major order; none of them reads anything
+Elements = tuple[Scalar, ...]  # in row-major order
 
 
 def known_array(tensor: Tensor) -> np.ndarray | None:
@@ -44,9 +57,12 @@ def folded_array(tensor: Tensor) -> np.ndarray | None:
             pending.pop()
         elif name in graph.constants:
             folded[name] = graph.constants[name]
-        elif node is None or node.kernel.is_opaque or node.kernel.symbols:
-            return None
-        elif evaluate(graph.type(name).nbytes, {}) > MOST_FOLDED_BYTES:
+        elif (
+            node is None
+            or node.kernel.is_opaque
+            or node.kernel.symbols
+            or evaluate(graph.type(name).nbytes, {}) > MOST_FOLDED_BYTES
+        ):
             return None
         elif missing := [operand for operand in node.inputs if operand not in folded]:
             pending += missing
@@ -63,6 +79,12 @@ def known_integers(tensor: Tensor) -> list[Int] | None:
     return None if elements is None or None in found else [each for each in found if each is not None]
 
 
+def partly_known_integers(tensor: Tensor) -> list[Int | None] | None:
+    """The elements of a small tensor in row-major order, with None for each one that depends on data."""
+    elements = _elements(tensor.graph, tensor.name, with_data=True)
+    return None if elements is None else [_as_integer(element) for element in elements]
+
+
 def _as_integer(element: Scalar) -> Int | None:
     # A size is taken to fit the 32-bit integer that a model casts it to.
     while element.op == "cast" and is_integer(element.args[0].dtype) and element.dtype.itemsize >= 4:
@@ -72,10 +94,14 @@ def _as_integer(element: Scalar) -> Int | None:
 
 def _is_small(graph: GraphBuilder, value: str) -> bool:
     found = graph.type(value)
-    return all(isinstance(extent, int) for extent in found.shape) and evaluate(found.size, {}) <= MOST_ELEMENTS
+    fixed = found != DYNAMIC and all(isinstance(extent, int) for extent in found.shape)
+    return fixed and evaluate(found.size, {}) <= MOST_ELEMENTS
 
 
-def _elements(graph: GraphBuilder, value: str) -> Elements | None:
+def _elements(graph: GraphBuilder, value: str, *, with_data: bool = False) -> Elements | None:
+    """If `with_data`, an element that cannot be worked out stands for itself, as a read of its value."""
+    if not _is_small(graph, value):
+        return None
     known: dict[str, Elements] = {}
     pending = [value]
     while pending:
@@ -83,19 +109,22 @@ def _elements(graph: GraphBuilder, value: str) -> Elements | None:
         node = graph.producer(name)
         if name in known:
             pending.pop()
-        elif not _is_small(graph, name) or (node is None and name not in graph.constants):
-            return None
-        elif node is None:
+        elif name in graph.constants:
             known[name] = _as_scalars(graph.constants[name].array())
-        elif node.kernel.is_opaque:
-            return None
-        elif missing := [operand for operand in node.inputs if operand not in known]:
+        elif (small := node and _is_workable(graph, node)) and node and (missing := set(node.inputs).difference(known)):
             pending += missing
-        elif (results := _results(node.kernel, tuple(known[operand] for operand in node.inputs))) is None:
-            return None
-        else:
+        elif small and node and (results := _results(node.kernel, tuple(known[operand] for operand in node.inputs))):
             known.update(zip(node.outputs, results, strict=True))
+        elif with_data:
+            data = Buffer(f"data {name}", graph.type(name).dtype, (graph.type(name).size,))
+            known[name] = tuple(data[place] for place in range(evaluate(data.shape[0], {})))
+        else:
+            return None
     return known[value]
+
+
+def _is_workable(graph: GraphBuilder, node: Node) -> bool:
+    return not node.kernel.is_opaque and all(_is_small(graph, value) for value in node.inputs + node.outputs)
 
 
 def _as_scalars(array: np.ndarray) -> Elements:
@@ -124,7 +153,10 @@ def _results(kernel: Kernel, operands: tuple[Elements, ...]) -> tuple[Elements, 
         tuple(element(stores[buffer], index) for index in np.ndindex(concrete(buffer.shape, {})))
         for buffer in kernel.outputs
     )
-    unresolved = any(part.op in ("load", "checked") for part in walk(itertools.chain(*results)))
+    unresolved = any(
+        part.op == "checked" or (part.op == "load" and part.data in contents)
+        for part in walk(itertools.chain(*results))
+    )
     return None if unresolved else results
 
 

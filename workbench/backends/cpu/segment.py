@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from workbench.analysis.cost import stored_bytes
-from workbench.analysis.liveness import lifetimes
+from workbench.analysis.liveness import lifetimes, overwrites
 from workbench.backends.cpu.emitter import KernelCode
 from workbench.backends.cpu.runtime import STEP, Run, address_of, allocate, team
 from workbench.backends.cpu.toolchain import Toolchain
@@ -74,6 +74,7 @@ class CpuSegment:
         self.functions = {code: addresses[code] for code in codes}
         self.weights = place_weights(graph)
         self.lifetimes = lifetimes(graph)
+        self.overwrites = overwrites(graph, self.lifetimes)
         self.places = {value: place for place, value in enumerate(graph.values)}
         self.in_arena = np.array(
             [value in self.lifetimes and value not in graph.outputs for value in graph.values], bool
@@ -89,7 +90,8 @@ class CpuSegment:
         graph, threads = self.graph, self.threads
         bytes_of = {value: evaluate(stored_bytes(value), sizes) for value in {graph.values[v] for v in self.lifetimes}}
         needed = {value: bytes_of[graph.values[value]] for value in self.lifetimes}
-        offsets, arena_bytes = plan_arena({v: n for v, n in needed.items() if v not in graph.outputs}, self.lifetimes)
+        temporary = {value: size for value, size in needed.items() if value not in graph.outputs}
+        offsets, arena_bytes = plan_arena(temporary, self.lifetimes, self.overwrites)
         scratch_bytes = max((evaluate(code.scratch_bytes, sizes) for code in self.functions), default=0)
         check_memory(arena_bytes + scratch_bytes * threads + sum(needed[name] for name in graph.outputs))
 

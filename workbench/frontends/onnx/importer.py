@@ -1,160 +1,112 @@
-"""Turning an ONNX graph into ours, one node at a time."""
+"""Turning an ONNX model into a graph of ours."""
 
-import graphlib
-from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import replace
 
-import numpy as np
 import onnx
 from onnx import helper
 
-from workbench.errors import ModelError, WorkbenchError
-from workbench.frontends.onnx import operators  # noqa: F401  (registers the lowerings)
-from workbench.frontends.onnx.names import node_name, origin_of
-from workbench.frontends.onnx.registry import find_lowering
+from workbench.frontends.onnx import control, operators  # noqa: F401  (registers the lowerings)
+from workbench.frontends.onnx.control.deferred import Reimported
+from workbench.frontends.onnx.control.opaque import Accept, Interpreted
+from workbench.frontends.onnx.declared import input_type
+from workbench.frontends.onnx.scope import Scope
 from workbench.frontends.onnx.source import Model, Source, read_model
-from workbench.ir import Graph, GraphBuilder, Int, Stored, Symbol, TensorType
+from workbench.frontends.onnx.structure import check_model, names_read, opsets_of
+from workbench.ir import Constant, Graph, GraphBuilder, Stored, TensorType
+from workbench.ir.regions import DYNAMIC
 from workbench.ops import Copy, Tensor
-
-OLDEST_OPSET = 7
 
 
 def import_model(source: Source) -> tuple[Graph, str]:
     """The graph of a model, and a short name for it."""
     model = read_model(source)
-    return Importer(model).run(), model.name
+    check_model(model.proto, model.name)
+    proto, graph = model.proto.graph, GraphBuilder()
+    scope = Scope(model, graph, opsets_of(model.proto))
+    scope.declared = {info.name: info.type for info in (*proto.value_info, *proto.output, *proto.input)}
+    written = {name for node in proto.node for name in node.output}
+    weights = model.weights(proto)
+    _declare_inputs(scope, weights)
+    graph.reserved = written
+    for name, weight in weights.items():
+        scope.add_weight(name, weight)
+    for name in graph.inputs:
+        if graph.type(name) == DYNAMIC:
+            op = Accept(_identity(scope, name), name, results=(DYNAMIC,))
+            scope.bound[name] = Tensor(graph, graph.add(op, [name], name=f"{name}/accept").outputs[0])
+    scope.lower_all(proto.node)
+    for info in proto.output:
+        _add_output(scope, info)
+    # Shape arithmetic has done its job. What the model itself never reads stays, for RemoveDeadCode to show.
+    unread = written.difference(name for node in proto.node for name in names_read(node))
+    graph.prune([value for value in graph.values if value not in unread])
+    return _with_fallback(graph.finish(), scope, weights), model.name
 
 
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
+def _declare_inputs(scope: Scope, weights: dict[str, Stored]) -> None:
+    """The weights that are defaults of inputs are taken out of `weights`."""
+    graph = scope.graph
+    # Before IR version 4 every initializer had to be listed as an input, so being listed meant nothing.
+    replaceable = scope.model.proto.ir_version >= 4
+    for info in scope.model.proto.graph.input:
+        if info.name in scope.bound or (info.name in weights and not replaceable):
+            continue
+        default, declared = weights.pop(info.name, None), input_type(info)
+        if default is not None and declared == DYNAMIC and default.type.dtype != object:
+            declared = default.type
+        scope.bound[info.name] = Tensor(graph, graph.add_input(info.name, declared, default))
 
 
-def _input_type(info: onnx.ValueInfoProto) -> TensorType:
-    tensor = info.type.tensor_type
-    if not info.type.HasField("tensor_type") or not tensor.HasField("shape") or not tensor.elem_type:
-        raise ModelError(f"the input {info.name!r} must be a tensor whose element type and rank are declared")
-
-    def extent(position: int, dim: Any) -> Int:
-        if dim.HasField("dim_value") and dim.dim_value >= 0:
-            return int(dim.dim_value)
-        # Some exporters call every unknown extent "?" or "None" without meaning that they are equal.
-        return Symbol(f"{info.name}_dim{position}" if dim.dim_param in ("", "?", "None", "-1") else dim.dim_param)
-
-    shape = tuple(extent(position, dim) for position, dim in enumerate(tensor.shape.dim))
-    return TensorType(np.dtype(helper.tensor_dtype_to_np_dtype(tensor.elem_type)), shape)
+def _identity(scope: Scope, name: str, declared: onnx.TypeProto | None = None) -> bytes:
+    """A node that records what the model declares for a dynamic input or output."""
+    declared = declared or scope.declared[name]
+    node = helper.make_node("Identity", ["x"], ["y"])
+    return scope.model.excerpt([node], scope.opsets, {"x": declared}, {"y": declared})
 
 
-def _in_running_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    producers = {name: place for place, node in enumerate(nodes) for name in node.output if name}
-    sources = {place: [producers[n] for n in node.input if n in producers] for place, node in enumerate(nodes)}
-    if all(source < place for place, before in sources.items() for source in before):
-        return list(nodes)
-    try:
-        return [nodes[place] for place in graphlib.TopologicalSorter(sources).static_order()]
-    except graphlib.CycleError as error:
-        cycle = " -> ".join(origin_of(nodes[place]).name for place in error.args[1])
-        raise ModelError(f"the model has a cycle: {cycle}") from None
+def _add_output(scope: Scope, info: onnx.ValueInfoProto) -> None:
+    graph, name, tensor = scope.graph, info.name, scope.tensor(info.name)
+    if name in graph.outputs:
+        return
+    if name not in graph.inputs and tensor.type == DYNAMIC:
+        value = tensor.name
+        if value == name:
+            graph.rename(name, value := graph.fresh_value(f"{name}/value"))
+            scope.bound |= {other: Tensor(graph, value) for other, each in scope.bound.items() if each.name == name}
+        graph.add(Interpreted(_identity(scope, name, info.type), results=(DYNAMIC,)), [value], [name], name=name)
+    elif name not in graph.inputs and tensor.name != name:
+        graph.add(Copy(), [tensor.name], [name], name=name)
+    graph.outputs.append(name)
 
 
-class Importer:
-    def __init__(self, model: Model) -> None:
-        self.model, self.proto = model, model.proto.graph
-        self.opsets = {_domain(entry.domain): entry.version for entry in model.proto.opset_import}
-        self.graph = GraphBuilder()
-        self.bound: dict[str, str] = {}  # ONNX name -> our value; several may share one, as after Identity
+def _with_fallback(graph: Graph, scope: Scope, weights: Mapping[str, Constant]) -> Graph:
+    """Symbolic shapes assume that no extent turns out to be 1 and broadcasts. Keep the means to do without that."""
+    if not graph.requirements and not any(node.kernel.is_opaque for node in graph.nodes.values()):
+        return graph
+    proto = scope.model.proto.graph
+    declared = {info.name: info.type for info in (*proto.output, *proto.input)}
+    inputs, outputs = ({name: declared[name] for name in names} for names in (graph.inputs, graph.outputs))
+    excerpt = scope.model.excerpt(proto.node, scope.opsets, inputs, outputs)
+    return replace(graph, fallback=Reimported(excerpt, tuple(weights.items()), results=(DYNAMIC,) * len(outputs)))
 
-    def run(self) -> Graph:
-        self.check_model()
-        self.declare_inputs()
-        self.graph.reserved = {name for node in self.proto.node for name in node.output}
-        for node in _in_running_order(self.proto.node):
-            origin = origin_of(node)
-            self.graph.origins, self.graph.stem = (origin,), node_name(origin)
-            try:
-                self.lower(node)
-            except WorkbenchError as error:
-                raise ModelError(f"the {node.op_type} node {origin.name!r}: {error}") from error
-        self.graph.origins, self.graph.stem = (), ""
-        for info in self.proto.output:
-            self.export(info.name)
-        # Shape arithmetic has done its job. What the model itself never reads stays, for RemoveDeadCode to show.
-        unread = self.graph.reserved.difference(name for node in self.proto.node for name in node.input)
-        self.graph.prune([value for value in self.graph.values if value not in unread])
-        return self.graph.finish()
 
-    def check_model(self) -> None:
-        if not self.proto.output:
-            raise ModelError(f"{self.model.name} has no outputs; it may be cut short, or not be an ONNX model")
-        if not self.opsets:
-            raise ModelError(f"{self.model.name} names no opset; it may be cut short")
-        if self.opsets.get("", OLDEST_OPSET) < OLDEST_OPSET:
-            raise ModelError(
-                f"opset {self.opsets['']} is older than {OLDEST_OPSET}; upgrade it with onnx.version_converter"
-            )
-        unknown = Counter(
-            f"{node.domain}.{node.op_type}".lstrip(".")
-            for node in self.proto.node
-            if not find_lowering(_domain(node.domain), node.op_type, self.opsets.get(_domain(node.domain), 0))
-        )
-        if unknown:
-            listed = ", ".join(f"{name} ({count})" for name, count in sorted(unknown.items()))
-            raise ModelError(f"operators with no lowering: {listed}. Register one with workbench.frontends.onnx.lowers")
-
-    def declare_inputs(self) -> None:
-        weights = {tensor.name: Stored(self.model.array(tensor)) for tensor in self.proto.initializer}
-        # Before IR version 4 every initializer had to be listed as an input, so being listed meant nothing.
-        replaceable = self.model.proto.ir_version >= 4
-        for info in self.proto.input:
-            if info.name not in weights:
-                self.graph.add_input(info.name, _input_type(info))
-            elif replaceable:
-                default = weights.pop(info.name)
-                declared = _input_type(info) if info.type.tensor_type.HasField("shape") else default.type
-                self.graph.add_input(info.name, declared, default)
-        for name, weight in weights.items():
-            self.graph.add_constant(name, weight)
-        self.bound = {name: name for name in self.graph.values}
-
-    def tensor(self, name: str) -> Tensor:
-        if name not in self.bound:
-            raise ModelError(f"nothing in the model produces {name!r}")
-        return Tensor(self.graph, self.bound[name])
-
-    def attribute(self, attribute: onnx.AttributeProto) -> Any:
-        value = helper.get_attribute_value(attribute)
-        if isinstance(value, onnx.TensorProto):
-            return self.model.array(value)
-        return value.decode(errors="replace") if isinstance(value, bytes) else value
-
-    def lower(self, node: onnx.NodeProto) -> None:
-        lowering = find_lowering(_domain(node.domain), node.op_type, self.opsets[_domain(node.domain)])
-        assert lowering is not None
-        inputs = [self.tensor(name) if name else None for name in node.input]
-        keywords = {attribute.name: self.attribute(attribute) for attribute in node.attribute}
-        offered = {"graph": self.graph, "output_count": len(node.output)}
-        keywords |= {name: value for name, value in offered.items() if name in lowering.signature.parameters}
-        try:
-            lowering.signature.bind(*inputs, **keywords)
-        except TypeError as error:
-            raise ModelError(f"its inputs or attributes are not supported: {error}") from None
-        returned = lowering.function(*inputs, **keywords)
-        results = [returned] if isinstance(returned, Tensor) else list(returned)
-        if any(node.output[len(results) :]):
-            raise ModelError(f"only its first {len(results)} of {len(node.output)} outputs are supported")
-        renamed: dict[str, str] = {}
-        for name, value in zip(node.output, [result.name for result in results], strict=False):
-            if name in self.bound:
-                raise ModelError(f"{name!r} is produced twice")
-            if name and value not in self.bound and value not in renamed:
-                self.graph.rename(value, name)
-                renamed[value] = name
-            if name:
-                self.bound[name] = renamed.get(value, value)
-
-    def export(self, name: str) -> None:
-        if (value := self.tensor(name).name) != name:
-            self.graph.add(Copy(), [value], [name], name=name)
-            self.bound[name] = name
-        if name not in self.graph.outputs:
-            self.graph.outputs.append(name)
+def import_for_run(
+    proto: onnx.ModelProto, types: Mapping[str, TensorType], constants: Mapping[str, Constant], *, may_defer: bool
+) -> Graph:
+    """The graph of an excerpt, for inputs of these types. An input that is among the `constants` is left out."""
+    graph = GraphBuilder()
+    scope = Scope(Model(proto, "the model"), graph, opsets_of(proto), exact=True, may_defer=may_defer)
+    for name, found in types.items():
+        if name not in constants:
+            scope.bound[name] = Tensor(graph, graph.add_input(name, found))
+    for name, constant in constants.items():
+        scope.add_weight(name, constant)
+    for info in proto.graph.input if may_defer else ():
+        if types[info.name] == DYNAMIC:
+            op = Accept(_identity(scope, info.name, info.type), info.name, results=(DYNAMIC,))
+            scope.bound[info.name] = Tensor.of(graph, op, scope.bound[info.name])
+    scope.lower_all(proto.graph.node)
+    graph.outputs = [scope.tensor(info.name).name for info in proto.graph.output]
+    graph.prune(list(graph.values))
+    return graph.finish()

@@ -1,7 +1,7 @@
 """Which function lowers which ONNX operator.
 
 A lowering takes the node's inputs as positional tensors (None for an omitted one) and its attributes as keywords.
-It may also ask for `graph` (the builder) or `output_count`.
+It may also ask for `graph` (the builder), `output_count`, or `site` (a `scope.Site`, to lower subgraphs).
 """
 
 import inspect
@@ -14,6 +14,7 @@ import numpy as np
 
 from workbench.errors import ModelError
 from workbench.ir import Int
+from workbench.ir.regions import DYNAMIC
 from workbench.ops import Tensor
 from workbench.ops.elements import folded_array, known_array, known_integers
 
@@ -28,6 +29,14 @@ class Lowering:
     @cached_property
     def signature(self) -> inspect.Signature:
         return inspect.signature(self.function)
+
+    def refusal(self, inputs: Sequence[Tensor | None], attributes: dict[str, Any]) -> str:
+        """Why the function cannot be called with these, if it cannot."""
+        try:
+            self.signature.bind(*inputs, **attributes)
+        except TypeError as error:
+            return str(error)
+        return ""
 
 
 _LOWERINGS: dict[tuple[str, str], dict[int, Lowering]] = {}
@@ -44,6 +53,11 @@ def lowers(*names: str, since: int = 1, domain: str = "") -> Callable[[Function]
     return register
 
 
+def registered() -> dict[tuple[str, str], dict[int, Lowering]]:
+    """For each domain and name, the lowerings by the opset from which they hold."""
+    return {operator: dict(versions) for operator, versions in _LOWERINGS.items()}
+
+
 def find_lowering(domain: str, name: str, opset: int) -> Lowering | None:
     versions = _LOWERINGS.get((domain, name), {})
     return versions.get(max((since for since in versions if since <= opset), default=0))
@@ -52,9 +66,16 @@ def find_lowering(domain: str, name: str, opset: int) -> Lowering | None:
 class NeedsValue(ModelError):
     """A lowering needs a value, or else a size, that is not known yet. The node is then lowered when it is."""
 
-    def __init__(self, tensor: Tensor | None = None) -> None:
-        super().__init__(f"{repr(tensor.name) if tensor else 'a size'} is not known before the model runs")
+    def __init__(self, tensor: Tensor | None = None, reason: str = "") -> None:
+        super().__init__(reason or f"{repr(tensor.name) if tensor else 'a size'} is not known before the model runs")
         self.tensor = tensor
+
+
+def require_tensors(inputs: Sequence[Tensor | None]) -> None:
+    """Wait until each of these is known to be a tensor of numbers, with a rank."""
+    for tensor in inputs:
+        if tensor is not None and tensor.type == DYNAMIC:
+            raise NeedsValue(None, f"it takes tensors of numbers, and {tensor.name!r} is not one")
 
 
 def sizes_in(given: Tensor | Sequence[Int]) -> list[Int]:

@@ -1,10 +1,12 @@
 """Finding and reading a model and its weights: a path, `hf://org/repo/file`, bytes or a `ModelProto`."""
 
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -12,8 +14,12 @@ from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
 from workbench.errors import ModelError
+from workbench.frontends.onnx.structure import Functions, all_nodes, function_key, functions_of, subgraphs_of
+from workbench.ir import Stored
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
+
+MOST_SPARSE_BYTES = 1 << 32
 
 _NOT_MODELS = {
     b"version https://git-lfs": "a Git LFS pointer; fetch the real file with `git lfs pull`",
@@ -43,6 +49,65 @@ class Model:
     proto: onnx.ModelProto
     name: str
     locate: Callable[[PurePosixPath], Path] | None = None
+
+    @cached_property
+    def functions(self) -> Functions:
+        return functions_of(self.proto)
+
+    def weights(self, graph: onnx.GraphProto) -> dict[str, Stored]:
+        dense = {tensor.name: self.array(tensor) for tensor in graph.initializer}
+        dense |= {sparse.values.name: self._densified(sparse) for sparse in graph.sparse_initializer}
+        return {name: Stored(array) for name, array in dense.items()}
+
+    def attributes(self, node: onnx.NodeProto) -> dict[str, Any]:
+        """Tensors as arrays, and a single string as text. A sparse constant's value is given as a dense one."""
+        found: dict[str, Any] = {}
+        for attribute in node.attribute:
+            value = helper.get_attribute_value(attribute)
+            if isinstance(value, onnx.SparseTensorProto):
+                found[attribute.name.removeprefix("sparse_")] = self._densified(value)
+            elif isinstance(value, onnx.TensorProto):
+                found[attribute.name] = self.array(value)
+            else:
+                found[attribute.name] = value.decode(errors="replace") if isinstance(value, bytes) else value
+        return found
+
+    def excerpt(
+        self,
+        nodes: Iterable[onnx.NodeProto],
+        opsets: Mapping[str, int],
+        inputs: Mapping[str, onnx.TypeProto],
+        outputs: Mapping[str, onnx.TypeProto],
+    ) -> bytes:
+        """A serialised model of these nodes and the functions that they call, which needs no side files."""
+        part = onnx.ModelProto(ir_version=self.proto.ir_version)
+        part.opset_import.extend(helper.make_opsetid(domain, version) for domain, version in opsets.items())
+        part.graph.node.extend(nodes)
+        part.graph.input.extend(onnx.ValueInfoProto(name=name, type=found) for name, found in inputs.items())
+        part.graph.output.extend(onnx.ValueInfoProto(name=name, type=found) for name, found in outputs.items())
+        uncalled, pending = dict(self.functions), list(all_nodes(part.graph.node))
+        while pending:
+            node = pending.pop()
+            del node.metadata_props[:]  # PyTorch keeps a stack trace there, far larger than the node
+            if function := uncalled.pop(function_key(node), None):
+                part.functions.append(function)
+                pending += all_nodes(part.functions[-1].node)
+            tensors = [each.t for each in node.attribute if each.HasField("t")]
+            for tensor in tensors + [each for graph in subgraphs_of(node) for each in graph.initializer]:
+                if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                    tensor.CopyFrom(numpy_helper.from_array(self.array(tensor), tensor.name))
+        return part.SerializeToString()
+
+    def _densified(self, sparse: onnx.SparseTensorProto) -> np.ndarray:
+        values, indices, shape = self.array(sparse.values), self.array(sparse.indices), tuple(sparse.dims)
+        if math.prod(shape) * values.itemsize > MOST_SPARSE_BYTES:
+            raise ModelError(f"the sparse tensor {sparse.values.name!r} takes more than 4 GiB when it is dense")
+        try:
+            dense = np.full(shape, "", object) if values.dtype == object else np.zeros(shape, values.dtype)
+            dense[np.unravel_index(indices, shape) if indices.ndim == 1 else tuple(indices.T)] = values
+        except (ValueError, IndexError, TypeError) as error:
+            raise ModelError(f"the sparse tensor {sparse.values.name!r} is damaged: {error}") from error
+        return dense
 
     def array(self, tensor: onnx.TensorProto) -> np.ndarray:
         """A tensor's elements, in memory of our own, so that a file which changes later changes no result."""

@@ -1,0 +1,201 @@
+"""Sequences and optionals. At run time a sequence is a list, and an optional is its content or None.
+
+A sequence whose members are known while importing is taken apart there, so that the graph stays static.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from workbench.frontends.onnx.control.opaque import Interpreted, interprets
+from workbench.frontends.onnx.registry import lowers
+from workbench.ir import Requirement
+from workbench.ir.integers import total
+from workbench.ir.regions import DYNAMIC
+from workbench.ops import Slice, Tensor, concat
+from workbench.ops.broadcasting import normalize_axis
+from workbench.ops.control import Body, Trip, loop
+from workbench.ops.elements import known_array, known_integers
+
+if TYPE_CHECKING:
+    from workbench.frontends.onnx.scope import Site
+
+_MOST_MEMBERS = 256  # of a sequence that is taken apart
+
+
+def _place(position: np.ndarray, length: int, room: int = 0) -> int:
+    if not -length <= position.item() < length + room:
+        raise IndexError(f"position {position.item()} is out of range for a sequence of {length}")
+    return position.item() + length * (position.item() < 0)
+
+
+def _checked(sequence: Any) -> list[Any]:
+    if not isinstance(sequence, list):
+        raise TypeError("it needs a sequence")
+    return sequence
+
+
+@interprets("SequenceEmpty")
+def empty(*, dtype: int = 1) -> list[Any]:
+    return []
+
+
+@interprets("SequenceConstruct")
+def construct(*members: Any) -> list[Any]:
+    return list(members)
+
+
+@interprets("SequenceInsert", always=False)
+def insert(sequence: list[Any], member: Any, position: np.ndarray | None = None) -> list[Any]:
+    place = len(_checked(sequence)) if position is None else _place(position, len(sequence), room=1)
+    return [*sequence[:place], member, *sequence[place:]]
+
+
+@interprets("SequenceErase")
+def erase(sequence: list[Any], position: np.ndarray | None = None) -> list[Any]:
+    place = _place(np.array(-1) if position is None else position, len(_checked(sequence)))
+    return sequence[:place] + sequence[place + 1 :]
+
+
+@interprets("SequenceAt", always=False)
+def at(sequence: list[Any] | np.ndarray, position: np.ndarray) -> Any:
+    if isinstance(sequence, np.ndarray):  # a tensor that SequenceMap passes whole to every trip
+        return sequence
+    return sequence[_place(position, len(_checked(sequence)))]
+
+
+@interprets("SequenceLength", always=False)
+def length(sequence: list[Any]) -> np.ndarray:
+    return np.array(len(_checked(sequence)), np.int64)
+
+
+@interprets("ConcatFromSequence", always=False)
+def join(sequence: list[np.ndarray], *, axis: int, new_axis: int = 0) -> np.ndarray:
+    return np.stack(_checked(sequence), axis) if new_axis else np.concatenate(_checked(sequence), axis)
+
+
+def _lengths(extent: int, chunk: int) -> list[int]:
+    if chunk < 1:
+        raise ValueError(f"it cannot split into parts of {chunk}")
+    return [min(chunk, extent - start) for start in range(0, extent, chunk)]
+
+
+@interprets("SplitToSequence", always=False)
+def cut(x: np.ndarray, split: np.ndarray | None = None, *, axis: int = 0, keepdims: int = 1) -> list[np.ndarray]:
+    extent = x.shape[axis]
+    lengths = (
+        split.tolist() if split is not None and split.ndim else _lengths(extent, 1 if split is None else int(split))
+    )
+    if sum(lengths) != extent or min(lengths, default=0) < 0:
+        raise ValueError(f"the parts {lengths} do not make up {extent}")
+    parts = np.split(x, np.cumsum(lengths, dtype=int), axis)[:-1]
+    return [np.array(part if keepdims or split is not None else part.squeeze(axis), order="C") for part in parts]
+
+
+@interprets("Optional")
+def optional(content: Any = None, *, type: Any = None) -> Any:
+    return content
+
+
+@interprets("OptionalHasElement", always=False)
+def has_element(content: Any = None) -> np.ndarray:
+    return np.array(content is not None)
+
+
+@interprets("OptionalGetElement", always=False)
+def get_element(content: Any) -> Any:
+    if content is None:
+        raise ValueError("the optional is empty")
+    return content
+
+
+def _run(site: Site, name: str, *inputs: Tensor) -> Any:
+    """The result of a node that the model does not have."""
+    return site.interpret(helper.make_node(name, [], [f"{site.node.output[0]}/{name}"]), inputs)[0]
+
+
+def _members(sequence: Tensor) -> list[Tensor] | None:
+    node = sequence.graph.producer(sequence.name)
+    if node and isinstance(node.op, Interpreted) and node.op.label in ("SequenceConstruct", "SequenceEmpty"):
+        return [Tensor(sequence.graph, name) for name in node.inputs]
+    return None
+
+
+@lowers("SequenceInsert")
+def sequence_insert(sequence: Tensor, member: Tensor, position: Tensor | None = None, *, site: Site) -> Any:
+    members, place = _members(sequence), position and known_array(position)
+    if members is None or len(members) >= _MOST_MEMBERS or (position is not None and place is None):
+        return site.interpret(site.node, site.inputs)
+    return _run(site, "SequenceConstruct", *insert(members, member, place))
+
+
+@lowers("SequenceAt")
+def sequence_at(sequence: Tensor, position: Tensor, *, site: Site) -> Any:
+    members, place = _members(sequence), known_array(position)
+    return site.interpret(site.node, site.inputs) if members is None or place is None else at(members, place)
+
+
+@lowers("SequenceLength")
+def sequence_length(sequence: Tensor, *, site: Site) -> Any:
+    members = _members(sequence)
+    return site.interpret(site.node, site.inputs) if members is None else Tensor.constant(site.graph, length(members))
+
+
+@lowers("ConcatFromSequence")
+def concat_from_sequence(sequence: Tensor, *, axis: int, new_axis: int = 0, site: Site) -> Any:
+    members = _members(sequence)
+    if not members or any(member.type == DYNAMIC for member in members):
+        return site.interpret(site.node, site.inputs)
+    return concat([member.unsqueeze([axis]) if new_axis else member for member in members], axis)
+
+
+@lowers("SplitToSequence")
+def split_to_sequence(x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: int = 1, site: Site) -> Any:
+    lengths = None if x.type == DYNAMIC else [1] if split is None else known_integers(split)
+    if lengths and (split is None or split.rank == 0):
+        extent, (chunk,) = x.shape[axis], lengths
+        few = isinstance(extent, int) and isinstance(chunk, int) and extent <= chunk * _MOST_MEMBERS
+        lengths = _lengths(extent, chunk) if few else None  # type: ignore[arg-type, assignment]
+    if not lengths:
+        return site.interpret(site.node, site.inputs)
+    axis, reason = normalize_axis(axis, x.rank), f"{site.graph.stem}: the parts {lengths} do not make up {x.type}"
+    site.graph.require(Requirement(total(lengths), "==", x.shape[axis], reason))
+    parts = []
+    for start, size in zip(itertools.accumulate([0, *lengths]), lengths, strict=False):
+        site.graph.require(Requirement(0, "<=", size, reason))
+        starts = tuple(start if d == axis else 0 for d in range(x.rank))
+        part = x.apply(Slice(starts, (1,) * x.rank, (*x.shape[:axis], size, *x.shape[axis + 1 :])))
+        parts.append(part if keepdims or split is not None else part.squeeze([axis]))
+    return _run(site, "SequenceConstruct", *parts)
+
+
+@lowers("SequenceMap")
+def sequence_map(first: Tensor, *others: Tensor, body: onnx.GraphProto, site: Site) -> list[Tensor]:
+    def step(inner: Body, trip: Tensor, carried: list[Tensor]) -> Trip:
+        here = site.inside(inner)
+        members = [
+            _run(here, "SequenceAt", each, trip) if each.type == DYNAMIC else each
+            for each in map(inner.capture, [first, *others])
+        ]
+        results = site.subgraph(body, members, inner)
+        return Trip([_run(here, "SequenceInsert", *pair) for pair in zip(carried, results, strict=True)])
+
+    empties = [_run(site, "SequenceEmpty") for _ in body.output]
+    return loop(site.graph, _run(site, "SequenceLength", first), empties, step)
+
+
+@lowers("OptionalHasElement")
+def optional_has_element(content: Tensor | None = None, *, site: Site) -> Any:
+    if content is not None and content.type == DYNAMIC:
+        return site.interpret(site.node, site.inputs)
+    return Tensor.constant(site.graph, content is not None)
+
+
+@lowers("OptionalGetElement")
+def optional_get_element(content: Tensor, *, site: Site) -> Any:
+    return site.interpret(site.node, site.inputs) if content.type == DYNAMIC else content
