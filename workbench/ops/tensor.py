@@ -117,6 +117,8 @@ class Tensor:
         extents = list(shape)
         if extents.count(-1) > 1:
             raise InvalidGraph(f"the shape {extents} leaves more than one extent open")
+        if -1 in extents and 0 in extents:
+            raise InvalidGraph(f"the shape {extents} is empty, so its open extent could be anything")
         if -1 in extents:
             extents[extents.index(-1)] = self.type.size // -product(extents)
         return self if tuple(extents) == self.shape else self.apply(Reshape(tuple(extents)))

@@ -13,6 +13,8 @@ from workbench.ops.broadcasting import broadcast_read, broadcast_requirements, b
 
 def unflatten(position: Int, shape: Shape) -> list[Int]:
     """The index of the element at a row-major position."""
+    if 0 in shape:
+        return [0] * len(shape)
     digits: list[Int] = []
     for extent in reversed(shape[1:]):
         digits.append(position % extent)

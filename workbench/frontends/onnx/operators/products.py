@@ -37,9 +37,9 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    if a.rank != 2 or b.rank != 2:
-        raise ModelError(f"it takes matrices, not {a.type} and {b.type}")
-    product = (a.T if transA else a) @ (b.T if transB else b)
+    require_rank(b, "second input", 2, 2)
+    left = a.transpose([*range(a.rank - 2), -1, -2]) if transA and a.rank > 1 else a
+    product = left @ (b.T if transB else b)
     if not is_float(a.dtype) and not (float(alpha).is_integer() and float(beta).is_integer()):
         product, c = product.cast(FLOAT64), c and c.cast(FLOAT64)
     result = product if alpha == 1 else alpha * product
