@@ -5,7 +5,6 @@ import numpy as np
 from workbench.errors import ModelError
 from workbench.frontends.onnx.operators.checks import one_of, require, require_rank, require_shape
 from workbench.frontends.onnx.operators.precision import dtype_of, is_narrow_float, widened
-from workbench.frontends.onnx.operators.products import matmul
 from workbench.frontends.onnx.registry import lowers
 from workbench.ir import Buffer, DType, Int, Scalar
 from workbench.ir.scalar import all_of, apply, as_scalar, const, inside, select
@@ -68,14 +67,9 @@ def _bias(
     return tabulate("attention_bias", broadcast_shape(*shapes), element, mask, lengths, graph=queries.graph)
 
 
-@widened
-def _softmax(scores: Tensor) -> Tensor:
-    return scores.apply(Softmax((3,)))
-
-
 def _probabilities(scores: Tensor, bias: Tensor | None, dtype: DType) -> Tensor:
     """A row whose keys are all hidden gives zeros."""
-    shares = _softmax(scores.cast(dtype)).cast(scores.dtype)
+    shares = scores.cast(dtype).apply(Softmax((3,))).cast(scores.dtype)
     if bias is None:
         return shares
     peak = bias.reduce("max", [3], keepdims=True)
@@ -119,17 +113,18 @@ def attention(
     transposed = _share_heads(keys, heads).transpose([0, 1, 3, 2])
     if is_narrow_float(q.dtype):
         # Half of the scale on each side keeps the scores within range.
-        raw = matmul(*(pointwise("scale", lambda x: scaled(x, 0.5), each) for each in (queries, transposed)))
+        left, right = (pointwise("scale", lambda x: scaled(x, 0.5), each) for each in (queries, transposed))
+        raw = left @ right
     else:
         raw = pointwise("scale", lambda x: scaled(x, 1), queries @ transposed)
     capped = pointwise("softcap", lambda x: apply("tanh", x / softcap) * softcap, raw) if softcap > 0 else raw
 
-    right, bias = 0 if is_causal else right_window_size, None
-    if mask is not None or lengths is not None or max(left_window_size, right) >= 0:
-        bias = _bias(queries, keys.shape[2], mask, lengths, past, left_window_size, right)
+    ahead, bias = 0 if is_causal else right_window_size, None
+    if mask is not None or lengths is not None or max(left_window_size, ahead) >= 0:
+        bias = _bias(queries, keys.shape[2], mask, lengths, past, left_window_size, ahead)
     scores = capped if bias is None else capped + bias
     shares = _probabilities(scores, bias, dtype_of(softmax_precision, q.dtype))
-    mixed = matmul(shares, _share_heads(values, heads).cast(q.dtype))
+    mixed = shares @ _share_heads(values, heads).cast(q.dtype)
     return [
         _join_heads(mixed) if q.rank == 3 else mixed,
         keys,

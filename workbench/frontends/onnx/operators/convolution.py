@@ -19,7 +19,6 @@ from workbench.ops.views import unflatten
 
 
 @lowers("Conv")
-@widened
 def conv(x: Tensor, weights: Tensor, bias: Tensor | None = None, *, group: int = 1, **window: Any) -> Tensor:
     return x.apply(Conv(slides(x.shape[2:], **{"kernel_shape": weights.shape[2:], **window}), group), weights, bias)
 
@@ -82,7 +81,6 @@ def _transposed_phases(
 
 
 @lowers("ConvTranspose")
-@widened
 def conv_transpose(x: Tensor, weights: Tensor, bias: Tensor | None = None, *, group: int = 1, **window: Any) -> Tensor:
     """An ordinary convolution with a channel for each phase of the stride, whose results are then interleaved.
 
@@ -118,7 +116,6 @@ def conv_transpose(x: Tensor, weights: Tensor, bias: Tensor | None = None, *, gr
 
 
 @lowers("Col2Im")
-@widened
 def columns_to_image(x: Tensor, image_shape: Tensor, block_shape: Tensor, **attributes: Any) -> Tensor:
     """Each pixel adds up the blocks that cover it, so no two write to one place."""
     extents, block = tuple(sizes_in(image_shape)), tuple(integers_in(block_shape))

@@ -38,18 +38,18 @@ def layer_norm(
     stash_type: int = 1,
     output_count: int,
 ) -> list[Tensor]:
-    axes, wide = from_axis_on(x, axis), widen(x)
-    results = [wide.apply(Norm(axes, epsilon), widen(scale), bias and widen(bias)).cast(x.dtype)]
+    axes = from_axis_on(x, axis)
+    results = [x.apply(Norm(axes, epsilon), scale, bias)]
     if output_count > 1:
-        mean, variance = moments(wide, axes)
+        mean, variance = moments(widen(x), axes)
         results += [each.cast(dtype_of(stash_type)) for each in (mean, 1.0 / primitive("sqrt", variance + epsilon))]
     return results
 
 
 @lowers("RMSNormalization")
 def rms_norm(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Tensor:
-    wide = widen(x)
-    return wide.apply(Norm(from_axis_on(x, axis), epsilon, centred=False), scale.cast(wide.dtype)).cast(scale.dtype)
+    norm = Norm(from_axis_on(x, axis), epsilon, centred=False)
+    return x.apply(norm, scale) if x.dtype == scale.dtype else x.apply(norm).cast(scale.dtype) * scale
 
 
 @lowers("BatchNormalization")
@@ -78,7 +78,6 @@ def batch_norm(
 
 
 @lowers("InstanceNormalization")
-@widened
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
     require_rank(x, "input", 2)
     return x.apply(Norm(tuple(range(2, x.rank)), epsilon), per_channel(scale, x), per_channel(bias, x))
@@ -103,8 +102,8 @@ def group_norm(
     return grouped.apply(Norm(tuple(range(2, grouped.rank)), epsilon), *affine).reshape(x.shape)
 
 
-lowers("GroupNormalization")(widened(partial(group_norm, False)))
-lowers("GroupNormalization", since=21)(widened(partial(group_norm, True)))
+lowers("GroupNormalization")(partial(group_norm, False))
+lowers("GroupNormalization", since=21)(partial(group_norm, True))
 
 
 @lowers("MeanVarianceNormalization")

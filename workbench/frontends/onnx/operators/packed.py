@@ -111,7 +111,7 @@ def _nvfp4(block: _Block, i: Int) -> Scalar:
 
 
 # Elements a block, bytes a block, and the formula. The IQ1, IQ2 and IQ3 formats need codebooks that are not shipped.
-_FORMATS: dict[str, tuple[int, int, Callable[[_Block, Int], Scalar]]] = {
+FORMATS: dict[str, tuple[int, int, Callable[[_Block, Int], Scalar]]] = {
     "q1_0": (128, 18, lambda b, i: _times(b.half(0), 2 * b.code(2, 1, 1, i) - 1)),
     "q2_0": (64, 18, lambda b, i: _times(b.half(0), b.code(2, 2, 1, i) - 1)),
     "q4_0": (32, 18, lambda b, i: _times(b.half(0), b.code(2, 4, 16, i) - 8)),
@@ -137,8 +137,8 @@ _FORMATS: dict[str, tuple[int, int, Callable[[_Block, Int], Scalar]]] = {
 
 @lowers("DequantizePacked")
 def dequantize_packed(x: Tensor, *, format: str, shape: Sequence[int], output_dtype: int = 1) -> Tensor:
-    one_of("format", format, [f"gguf:{name}" for name in _FORMATS])
-    elements, size, decode = _FORMATS[format.removeprefix("gguf:")]
+    one_of("format", format, [f"gguf:{name}" for name in FORMATS])
+    elements, size, decode = FORMATS[format.removeprefix("gguf:")]
     require(x, shape[-1] % elements if shape else 1, "==", 0, f"its rows must be whole blocks of {elements} elements")
     blocks = product(shape) // elements
     require_shape(x, "input", [blocks * size])

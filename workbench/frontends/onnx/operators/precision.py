@@ -1,4 +1,4 @@
-"""Element types. Whatever rounds many times computes in at least float32, and rounds to a narrower float once."""
+"""Element types. A lowering of several nodes computes in at least float32, and rounds to a narrower float once."""
 
 from collections.abc import Callable
 from functools import wraps

@@ -1,5 +1,6 @@
 """Matrix products and determinants."""
 
+import operator
 import re
 import string
 
@@ -19,10 +20,7 @@ _ASSUMED_EXTENT = 64  # of a symbolic size, when choosing the order of several p
 _LARGEST_DETERMINANT = 256
 
 
-@lowers("MatMul")
-@widened
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    return a @ b
+lowers("MatMul")(operator.matmul)
 
 
 @lowers("Gemm")
@@ -86,7 +84,6 @@ def einsum(*tensors: Tensor, equation: str) -> Tensor:
 
 
 @lowers("GroupedMatMul")
-@widened
 def grouped_matmul(
     x: Tensor, weights: Tensor, choices: Tensor, bias: Tensor | None = None, *, transB: int = 0
 ) -> Tensor:

@@ -75,8 +75,8 @@ def flattening_softmax(log: bool, x: Tensor, *, axis: int = 1) -> Tensor:
 
 
 for _name, _log in (("Softmax", False), ("LogSoftmax", True)):
-    lowers(_name)(widened(partial(flattening_softmax, _log)))
-    lowers(_name, since=13)(widened(partial(softmax, _log)))
+    lowers(_name)(partial(flattening_softmax, _log))
+    lowers(_name, since=13)(partial(softmax, _log))
 
 
 def arg_extreme(kind: str, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:

@@ -89,7 +89,6 @@ def max_unpool(x: Tensor, indices: Tensor, output_shape: Tensor | None = None, *
 
 
 @lowers("AveragePool")
-@widened
 def average_pool(x: Tensor, *, count_include_pad: int = 0, **window: Any) -> Tensor:
     return x.apply(Pool("mean", slides(x.shape[2:], **window), bool(count_include_pad)))
 
@@ -106,7 +105,6 @@ def lp_pool(x: Tensor, *, p: int = 2, **window: Any) -> Tensor:
 
 
 @lowers("GlobalAveragePool")
-@widened
 def global_average_pool(x: Tensor) -> Tensor:
     return x.mean(range(2, x.rank), keepdims=True)
 

@@ -1,0 +1,54 @@
+"""Malformed nodes and data get an error that names the cause."""
+
+import numpy as np
+import pytest
+
+import workbench as wb
+from single_node import Fed, fed, run_node
+from support import normal
+
+IMAGE = fed(2, 3, 4, 5)
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize(
+    ("op", "inputs", "attributes", "message"),
+    [
+        ("Resize", [IMAGE, None, np.float32([1, 2])], {}, "needs 4 scales"),
+        ("Resize", [IMAGE, None, np.float32([1, 1, -2, 2])], {}, "must be positive"),
+        ("Resize", [IMAGE, None, np.float32([1, 1, 2, 2])], {"mode": "area"}, "mode is 'area'"),
+        ("ConvTranspose", [IMAGE, normal(4, 2, 3, 3)], {}, "weights"),
+        ("TopK", [IMAGE, [6]], {"outputs": 2}, "6 elements cannot be taken"),
+        ("ArgMax", [fed(0, 3)], {}, "at least one element"),
+        ("Einsum", [IMAGE], {"equation": "ij->i"}, "does not fit"),
+        ("Einsum", [IMAGE], {"equation": "a;b"}, "not an equation"),
+        ("Det", [IMAGE], {}, "not square"),
+        ("Reshape", [fed(0, 3), [0, -1]], {"allowzero": 1}, "could be anything"),
+        ("Squeeze", [IMAGE, [1]], {}, "cannot be squeezed"),
+        ("GridSample", [IMAGE, fed(2, 3, 3, 3)], {}, "its grid"),
+        ("QuantizeLinear", [IMAGE, normal(2)], {}, "scale or zero point"),
+        ("ScatterND", [IMAGE, np.int64([[0]]), fed(1, 3, 4, 4)], {}, "updates"),
+        ("Gemm", [fed(2, 3), fed(3, 1), fed(2, 4)], {}, "with C added"),
+        ("DequantizePacked", [np.zeros(66, np.uint8)], {"format": "gguf:iq2_xxs", "shape": [256], "opset": 29}, "format"),
+    ],
+)
+def test_malformed_nodes(op, inputs, attributes, message, symbolic):
+    with pytest.raises(wb.WorkbenchError, match=message):
+        run_node(op, *inputs, symbolic=symbolic, **attributes)
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "attributes"),
+    [
+        ("ScatterElements", [fed(3), Fed([0, 3]), fed(2)], {}),
+        ("ScatterND", [fed(3, 2), Fed([[-4]]), fed(1, 2)], {}),
+        ("NegativeLogLikelihoodLoss", [fed(2, 3), Fed([0, 3])], {}),
+        ("ReverseSequence", [fed(3, 2), Fed([1, 4])], {}),
+        ("RoiAlign", [IMAGE, Fed(np.float32([[0, 0, 2, 2]])), Fed([2])], {}),
+        ("TensorScatter", [fed(1, 4, 2), fed(1, 2, 2), Fed([3])], {"opset": 24}),
+        ("GroupedMatMul", [fed(1, 2), fed(3, 2, 2), Fed([[3]])], {"opset": 29}),
+    ],
+)
+def test_an_index_out_of_range(target, op, inputs, attributes):
+    with pytest.raises(wb.WorkbenchError, match="out of range"):
+        run_node(op, *inputs, target=target, **attributes)
