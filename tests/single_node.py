@@ -39,9 +39,14 @@ def node_model(op, *inputs, opset=20, outputs=1, symbolic=False, **attributes):
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10), feed
 
 
+def _load(model):
+    names = {dim.dim_param for info in model.graph.input for dim in info.type.tensor_type.shape.dim}
+    return wb.load(model, sizes={name: int(name[1:]) for name in names if name}, machine=MACHINE)
+
+
 def run_node(op, *inputs, target="reference", **options):
     model, feed = node_model(op, *inputs, **options)
-    ws = wb.load(model, machine=MACHINE)
+    ws = _load(model)
     if target == "cpu":
         ws.optimize("cpu")
     return list(ws.compile(target, threads=1)(feed).values())
@@ -52,7 +57,7 @@ def check_node(op, *inputs, target, expected=None, deferred=False, rtol=1e-4, at
     model, feed = node_model(op, *inputs, **options)
     answer = run_onnxruntime(model, feed) if expected is None else {f"y{n}": each for n, each in enumerate(expected)}
     for symbolic in (False, True):
-        ws = wb.load(node_model(op, *inputs, symbolic=symbolic, **options)[0], machine=MACHINE)
+        ws = _load(node_model(op, *inputs, symbolic=symbolic, **options)[0])
         assert any(node.kernel.is_opaque for node in ws.graph.nodes.values()) == (symbolic and deferred)
         # Compiling is what costs time, so the CPU gets one of the two, by a fixed lot.
         if target == "reference" or symbolic == (len(model.SerializeToString()) % 2 == 0):

@@ -14,14 +14,14 @@ def scales(*spatial):
     return np.float32([1, 1, *spatial])
 
 
-@pytest.mark.parametrize(("coordinates", "rounding"), itertools.product(COORDINATES, ROUNDINGS))
+@pytest.mark.parametrize(("coordinates", "rounding"), list(itertools.product(COORDINATES, ROUNDINGS)))
 def test_nearest(check, coordinates, rounding):
     how = {"coordinate_transformation_mode": coordinates, "nearest_mode": rounding}
     check("Resize", IMAGE, None, scales(3, 0.5), **how)
     check("Resize", IMAGE, None, None, [2, 3, 1, 13], **how)
 
 
-@pytest.mark.parametrize(("coordinates", "mode"), itertools.product(COORDINATES, ["linear", "cubic"]))
+@pytest.mark.parametrize(("coordinates", "mode"), list(itertools.product(COORDINATES, ["linear", "cubic"])))
 def test_interpolation(check, coordinates, mode):
     check("Resize", IMAGE, None, scales(1.7, 0.7), mode=mode, coordinate_transformation_mode=coordinates)
 

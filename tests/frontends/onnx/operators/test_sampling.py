@@ -11,7 +11,7 @@ BOXES = np.float32([[0, 0, 10, 8], [2.3, 1.1, 4.2, 7.7], [-20, -13, 40, 30], [5,
 
 
 @pytest.mark.parametrize(
-    ("mode", "padding", "corners"), itertools.product(["linear", "nearest", "cubic"], ["zeros", "border", "reflection"], [0, 1])
+    ("mode", "padding", "corners"), list(itertools.product(["linear", "nearest", "cubic"], ["zeros", "border", "reflection"], [0, 1]))
 )
 def test_grid_sample(check, mode, padding, corners):
     check("GridSample", IMAGES, fed(2, 4, 5, 2, scale=1.5), mode=mode, padding_mode=padding, align_corners=corners)
@@ -29,7 +29,7 @@ def test_wild_coordinates_read_nothing_outside(target):
     assert (result == 1).all()
 
 
-@pytest.mark.parametrize(("mode", "ratio", "opset"), itertools.product(["avg", "max"], [0, 2], [10, 16]))
+@pytest.mark.parametrize(("mode", "ratio", "opset"), list(itertools.product(["avg", "max"], [0, 2], [10, 16])))
 def test_roi_align(check, mode, ratio, opset):
     how = {"mode": mode, "sampling_ratio": ratio, "output_height": 3, "output_width": 2, "spatial_scale": 0.9}
     check("RoiAlign", IMAGES, Fed(BOXES), Fed([0, 1, 1, 0, 1]), opset=opset, **how)
