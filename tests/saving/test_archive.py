@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from random_graphs import RandomGraph, random_step
 
 import workbench as wb
 from support import MACHINE, assert_same, build, normal
@@ -328,3 +329,17 @@ def test_missing_fields_take_defaults_and_unknown_ones_are_refused(saved):
     assert_alike(reopen(edited(saved, without_layouts)).graph, small().graph)
     with pytest.raises(wb.WorkbenchError, match=r"form of Node.*colour.*upgrade"):
         reopen(edited(saved, replacing_text("origins", "colour")))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_histories_survive_as_files_and_as_scripts(seed, tmp_path):
+    ws, fresh, rng = RandomGraph(seed).workspace, RandomGraph(seed).workspace, np.random.default_rng(seed)
+    for _ in range(8):
+        if step := random_step(ws, rng):
+            ws.apply(step)
+    ws.save(tmp_path / "a")
+    again = reopen(tmp_path / "a")
+    for found, expected in zip(again.history, ws.history, strict=True):
+        assert_alike((found.graph, found.transform), (expected.graph, expected.transform))
+    exec(again.script(), {"ws": fresh})
+    assert str(fresh.graph) == str(ws.graph)
