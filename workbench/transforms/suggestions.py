@@ -1,14 +1,16 @@
 """Ranking what could be done next by the time that it would save."""
 
+import heapq
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from workbench.analysis.cost import node_cost
 from workbench.analysis.diff import changed_nodes
 from workbench.analysis.machine import Setting
 from workbench.errors import NotApplicable
-from workbench.ir import Graph, Node
+from workbench.ir import Graph
 from workbench.transforms.base import KINDS, Draft, Repeated, Transform
 from workbench.transforms.bodies import Inside
 from workbench.units import format_bytes, format_flops, format_seconds
@@ -58,58 +60,85 @@ def _likeness(draft: Draft, match: Transform) -> Hashable:
     return type(match), *parameters, *((node.kernel, draft.layouts(node)) for node in nodes), *around
 
 
-def _avoidable_traffic(graph: Graph, after: Draft, old: Sequence[Node], setting: Setting) -> str:
-    """In words: the largest of the copies, or else of the intermediate results, that the step does away with."""
-    written = {
-        (node, value): size
-        for node in old
-        for value, size in zip(
-            node.outputs, node_cost(graph, node, setting).operand_bytes[len(node.inputs) :], strict=True
+class _Trial:
+    """Like matches, applied to a draft of their own. Planning the new kernels is dear, so it waits for `assessed`."""
+
+    def __init__(self, graph: Graph, setting: Setting, matches: Sequence[Transform]) -> None:
+        self.graph, self.draft, self.matches = graph, Draft(graph, setting), matches
+        self.transform = matches[0] if len(matches) == 1 else Repeated(tuple(matches))
+        self.title = self.transform.describe(self.draft)
+        self.transform.rewrite(self.draft)
+        self.old, self.new = changed_nodes(graph, self.draft)
+        self.before = [node_cost(graph, node, setting) for node in self.old]
+        self.seconds_at_stake = sum(each.seconds for each in self.before)
+
+    def assessed(self) -> Suggestion:
+        before, after = self.before, [node_cost(self.draft, node, self.draft.setting) for node in self.new]
+        bytes_saved = sum(each.bytes for each in before) - sum(each.bytes for each in after)
+        flops, flops_left = (sum(each.flops for each in side) for side in (before, after))
+        if flops - flops_left > max(flops // 4, bytes_saved):
+            reason = f"{format_flops(flops - flops_left)} are not needed"
+        else:
+            reason = self.avoidable_traffic() if bytes_saved > 0 else ""
+        return Suggestion(
+            self.transform,
+            self.title,
+            len(self.matches),
+            bytes_saved,
+            self.seconds_at_stake - sum(each.seconds for each in after),
+            reason or self.matches[0].benefit,
+            frozenset(node.name for node in self.old),
         )
-        if after.producer(value) is None and size
-    }
-    copies = {key: size for key, size in written.items() if key[0].kernel.is_view}
-    if not written:
-        return ""
-    chosen = copies if 2 * sum(copies.values()) >= sum(written.values()) else written
-    size, labels = format_bytes(sum(chosen.values())), list(dict.fromkeys(node.label for node, _ in chosen))
-    if chosen is copies:
-        kind = f"{labels[0]}{'es' if labels[0].endswith('s') else 's'}" if len(labels) == 1 else "views"
-        return f"this {labels[0]} copies {size}" if len(chosen) == 1 else f"these {len(chosen)} {kind} copy {size}"
-    return f"{size} of intermediate results go to memory and back"
 
-
-def _assess(graph: Graph, setting: Setting, matches: Sequence[Transform]) -> Suggestion:
-    transform = matches[0] if len(matches) == 1 else Repeated(tuple(matches))
-    draft = Draft(graph, setting)
-    title = transform.describe(draft)
-    transform.rewrite(draft)
-    old, new = changed_nodes(graph, draft)
-    before, after = [node_cost(graph, node, setting) for node in old], [node_cost(draft, node, setting) for node in new]
-    bytes_saved = sum(each.bytes for each in before) - sum(each.bytes for each in after)
-    flops, flops_left = (sum(each.flops for each in side) for side in (before, after))
-    if flops - flops_left > max(flops // 4, bytes_saved):
-        reason = f"{format_flops(flops - flops_left)} are not needed"
-    else:
-        reason = _avoidable_traffic(graph, draft, old, setting) if bytes_saved > 0 else ""
-    seconds_saved = sum(each.seconds for each in before) - sum(each.seconds for each in after)
-    nodes = frozenset(node.name for node in old)
-    return Suggestion(transform, title, len(matches), bytes_saved, seconds_saved, reason or transform.benefit, nodes)
+    def avoidable_traffic(self) -> str:
+        """In words: the copies, or else the intermediate results, that the step does away with."""
+        gone = [
+            (node, size)
+            for node, cost in zip(self.old, self.before, strict=True)
+            for value, size in zip(node.outputs, cost.operand_bytes[len(node.inputs) :], strict=True)
+            if size and self.draft.producer(value) is None
+        ]
+        copies = [(node.label, size) for node, size in gone if node.kernel.is_view and node.kernel.stages[0].loads]
+        written, copied = sum(size for _, size in gone), sum(size for _, size in copies)
+        if not copies or 2 * copied < written:
+            return f"{format_bytes(written)} of intermediate results go to memory and back" if gone else ""
+        (label, *others) = dict.fromkeys(label for label, _ in copies)
+        if len(copies) == 1:
+            return f"this {label} copies {format_bytes(copied)}"
+        return f"these {len(copies)} {'view' if others else label} nodes copy {format_bytes(copied)}"
 
 
 def _is_ours(kind: type) -> bool:
     return kind.__module__.startswith("workbench.")
 
 
-def _assessed(graph: Graph, draft: Draft, kind: type[Transform]) -> Iterator[Suggestion]:
+@contextmanager
+def _tolerating(kind: type) -> Iterator[None]:
+    """A half-written class in a notebook stays registered, and must not take the other suggestions with it."""
+    try:
+        yield
+    except NotApplicable:
+        pass
+    except Exception as error:
+        if _is_ours(kind):
+            raise
+        warnings.warn(f"{kind.__name__} is left out of the suggestions: it raised {error!r}", stacklevel=1)
+
+
+def _trials(graph: Graph, setting: Setting, most: int | None) -> Iterator[_Trial]:
+    draft = Draft(graph, setting)
     groups: dict[Hashable, list[Transform]] = {}
-    for match in kind.matches(draft):
-        groups.setdefault(_likeness(draft, match), []).append(match)
+    for kind in [kind for kind in KINDS.values() if kind.suggested]:
+        with _tolerating(kind):
+            for match in kind.matches(draft):
+                groups.setdefault(_likeness(draft, match), []).append(match)
+    for node in graph.nodes.values():
+        for part, body in node.subgraphs.items():
+            inner = (Inside(node.name, each.transform, part) for each in suggest(body, setting, most))
+            groups |= {object(): [step] for step in inner}
     for matches in groups.values():
-        try:
-            yield _assess(graph, draft.setting, matches)
-        except NotApplicable:
-            continue
+        with _tolerating(type(matches[0])):
+            yield _Trial(graph, setting, matches)
 
 
 def _kind(suggestion: Suggestion) -> type:
@@ -125,24 +154,32 @@ def _makes_needless(better: Suggestion, other: Suggestion) -> bool:
     return same_end or (_kind(other) is _kind(better) and other.nodes != better.nodes)
 
 
-def suggest(graph: Graph, setting: Setting) -> list[Suggestion]:
-    """All that are predicted to save time or bytes without costing time, best first."""
-    draft, found = Draft(graph, setting), list[Suggestion]()
-    for kind in [kind for kind in KINDS.values() if kind.suggested]:
-        try:
-            found += _assessed(graph, draft, kind)
-        except Exception as error:
-            # A half-written class in a notebook stays registered, and must not take the other suggestions with it.
-            if _is_ours(kind):
-                raise
-            warnings.warn(f"{kind.__name__} is left out of the suggestions: it raised {error!r}", stacklevel=2)
-    for node in graph.nodes.values():
-        for part, body in node.subgraphs.items():
-            inner = (Inside(node.name, each.transform, part) for each in suggest(body, setting))
-            found += [_assess(graph, setting, [step]) for step in inner]
-    found = [s for s in found if s.seconds_saved > _NEGLIGIBLE_SECONDS or (s.seconds_saved >= 0 and s.bytes_saved > 0)]
+def _ranked(found: Sequence[Suggestion]) -> list[Suggestion]:
     kept: list[Suggestion] = []
+    holders: dict[str, list[Suggestion]] = {}
     for each in sorted(found, key=lambda each: (-round(each.seconds_saved, 12), -each.bytes_saved, each.title)):
-        if not any(_makes_needless(better, each) for better in kept):
+        if not any(_makes_needless(better, each) for better in holders.get(min(each.nodes, default=""), ())):
             kept.append(each)
+            for name in each.nodes:
+                holders.setdefault(name, []).append(each)
     return kept
+
+
+def suggest(graph: Graph, setting: Setting, most: int | None = None) -> list[Suggestion]:
+    """The steps that are predicted to save time, or bytes without costing time: all, or the best `most`; best first."""
+    found: list[Suggestion] = []
+    to_beat = 0.0
+    for trial in sorted(_trials(graph, setting, most), key=lambda trial: -trial.seconds_at_stake):
+        if trial.seconds_at_stake < to_beat and _seconds_to_beat(_ranked(found), most) > trial.seconds_at_stake:
+            break
+        with _tolerating(type(trial.matches[0])):
+            each = trial.assessed()
+            if each.seconds_saved > _NEGLIGIBLE_SECONDS or (each.seconds_saved >= 0 and each.bytes_saved > 0):
+                found.append(each)
+                to_beat = _seconds_to_beat(found, most)
+    return _ranked(found)[:most]
+
+
+def _seconds_to_beat(found: Sequence[Suggestion], most: int | None) -> float:
+    best = heapq.nlargest(most or 0, (each.seconds_saved for each in found))
+    return best[-1] if best and len(best) == most else 0.0
