@@ -75,13 +75,10 @@ def test_only_the_outputs_that_are_kept_are_computed():
 
 
 def test_a_repetition_is_computed_once():
-    model = onnx_model(
-        "g (float[n] x) => (float[50, n] y) { s = Shape(x) t = Concat <axis = 0> (rows, s) e = Expand(x, t) y = Exp(e) }",
-        rows=np.array([50]),
-    )
+    model = onnx_model("g (float[n] x) => (float[50, n] y) { e = Expand(x, rows) y = Exp(e) }", rows=np.array([50, 1]))
     ws = wb.load(model, machine=MACHINE)
     assert_refuses(ws, ShrinkBroadcast("y"), "differs along every one")
-    ws.optimize(skip="FuseElementwise")
+    ws.optimize(skip=["FuseElementwise", "FuseStages"])
     exponential = next(node for node in ws.graph.nodes.values() if node.label == "exp")
     assert ws.graph.type(exponential.outputs[0]).shape[0] == 1
     assert_computes(ws, lambda x: np.tile(np.exp(x), (50, 1)), n=9)

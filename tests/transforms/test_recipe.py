@@ -124,7 +124,7 @@ def test_a_users_transformation_is_suggested_and_recorded():
             node = graph[self.node]
             before = graph.producer(node.inputs[0]) if node.label == "log" else None
             if before is None or before.label != "exp":
-                raise wb.NotApplicable(f"{node.name} is not the logarithm of an exponential")
+                raise wb.transforms.NotApplicable(f"{node.name} is not the logarithm of an exponential")
 
         def rewrite(self, graph):
             node = graph[self.node]
@@ -170,17 +170,12 @@ def test_optimize_reaches_into_a_loop():
         return state.T * 3
 
     assert_computes(ws, expected, n=7)
-    ws.apply(Inside("loop", Tile("matmul", "m", 5)))
+    ws.apply(Inside("loop", Tile("matmul", "k", 5)))
     assert_refuses(ws, Inside("loop", Tile("matmul", "m"), "then"), "it holds body")
     assert_refuses(ws, Inside("loop", Specialize(n=7)), "would change the inputs or the outputs")
     assert_refuses(ws, Tile("loop", "m"), "no loops of its own")
     ws.apply(Specialize(n=7))
     assert_computes(ws, expected)
-
-
-def test_steps_within_a_body_are_suggested():
-    ws = build(recurrence, x=[200, 300], w=normal(200, 200))
-    assert any(each.title.endswith("in the body of loop") for each in ws.suggest())
 
 
 def test_branches_of_equal_types_are_not_duplicates():

@@ -112,7 +112,7 @@ PLAIN = f"{KEYS} a = MatMul(q, kt) b = Div(a, three) c = Add(b, mask) p = Softma
         PLAIN,
         f"{KEYS} qs = Mul(q, half) ks = Mul(kt, half) a = MatMul(qs, ks) c = Add(a, mask) p = Softmax(c) "
         "nan = IsNaN(p) w = Where(nan, zero, p) y = MatMul(w, v)",
-        f"{KEYS} a = MatMul(q, kt) hide = Greater(mask, one) c = Where(hide, lowest, a) p = Softmax(c) y = MatMul(p, v)",
+        f"{KEYS} a = MatMul(q, kt) off = Greater(mask, one) c = Where(off, lowest, a) p = Softmax(c) y = MatMul(p, v)",
         'a = Einsum <equation = "bhid,bhjd->bhij"> (q, k) b = Tanh(a) p = Softmax(b) '
         'y = Einsum <equation = "bhje,bhij->bihe"> (v, p)',
     ],

@@ -83,7 +83,10 @@ class Softmax(Operator):
         if not self.log:
             return stages.kernel(inputs, index, row, stages.softmax(x, row).cast(inputs[0].dtype))
         shifted = x - stages.keep("peak", reduce("max", row, x))
-        log_sum = stages.keep("log_sum", apply("log", reduce("add", row, apply("exp", shifted))))
+        # Leaving the peak's own 1 out of the sum keeps a log-probability that is smaller than the rounding of 1.
+        at_peak = shifted.eq(0)
+        others = reduce("add", row, select(at_peak, 0, apply("exp", shifted)))
+        log_sum = stages.keep("log_sum", apply("log1p", others + (reduce("add", row, at_peak.cast(x.dtype)) - 1)))
         return stages.kernel(inputs, index, row, (shifted - log_sum).cast(inputs[0].dtype))
 
 

@@ -1,5 +1,6 @@
 """The transformations. Subclass `Transform` for one of your own."""
 
+from workbench.errors import NotApplicable
 from workbench.transforms import expanders
 from workbench.transforms.attention import RecognizeAttention
 from workbench.transforms.base import AtNode, Draft, Everywhere, Keeps, Repeated, Transform
@@ -58,6 +59,7 @@ __all__ = [
     "LocalBuffer",
     "MergeDuplicates",
     "MergeProducts",
+    "NotApplicable",
     "PackWeights",
     "Parallelize",
     "PropagateLayouts",
