@@ -73,7 +73,7 @@ class ReorderEinsum(AtNode):
         last = graph[self.node]
         if not isinstance(last.op, Einsum) or graph.type(last.outputs[0]).dtype == BOOL:
             raise NotApplicable(f"{last.name} is not an einsum or a matrix product of numbers")
-        nodes, terms = [last], []
+        nodes, terms = [last], list[tuple[str, Tensor]]()
         pending = list(zip(last.op.operands, last.inputs, strict=True))[::-1]
         spare = map(chr, itertools.count(_FIRST_SPARE_LETTER))
         while pending:

@@ -35,7 +35,9 @@ class Loops:
         return any(name == loop.name or name in loop.axes for loop in self.schedule.loops)
 
     def require(self, *names: str) -> None:
-        known = dict.fromkeys(each.name for each in (*self.kernel.all_axes, *self.schedule.loops))
+        known = dict.fromkeys(
+            [*(axis.name for axis in self.kernel.all_axes), *(loop.name for loop in self.schedule.loops)]
+        )
         for name in names:
             if name not in known:
                 raise NotApplicable(f"there is no axis {name!r}; the kernel has {', '.join(known) or 'none'}")
