@@ -23,6 +23,8 @@ FuseEpilogue FuseSiblings FuseStages Interchange LiftEinsum LocalBuffer MergeDup
 Parallelize PropagateLayouts RecognizeAttention Recompute RemoveUnusedResults ReorderEinsum ReuseBuffer ShrinkBroadcast
 Simplify Specialize Tile Unroll Vectorize"""
 
+RARE_KINDS = "ComputeUsedSlices FoldPadding LiftEinsum MergeProducts RecognizeAttention ReorderEinsum Simplify"
+
 
 def softmax(x, axes):
     weights = np.exp(x - x.max(axes, keepdims=True, initial=-np.inf))
@@ -259,9 +261,10 @@ def _with_random_numbers(step, rng):
 
 
 def random_step(ws, rng):
-    """A kind at random, then any of its legal instances."""
+    """A kind at random, then any of its legal instances. Those that need library nodes get their chance first."""
     draft = Draft(ws.graph, ws.setting)
-    for name in rng.permutation(KINDS.split()):
+    early = rng.permutation(RARE_KINDS.split()) if len(ws.history) < 3 and rng.random() < 0.7 else []
+    for name in [*early, *rng.permutation(KINDS.split())]:
         kind = getattr(transforms, name)
         steps = [step for node in draft.nodes.values() for step in kind.candidates(draft, node)]
         for place in rng.permutation(len(steps)):

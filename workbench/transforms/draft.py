@@ -58,16 +58,17 @@ class Draft(GraphBuilder):
         if found != wanted:
             raise NotApplicable(f"{node.name} gives {wanted}, but what should replace it gives {found}")
         self.remove(node)
+        renamed: dict[str, str] = {}
         for value, result in zip(node.outputs, results, strict=True):
-            if self.producer(result.name) and not self.is_used(result.name) and result.name not in node.outputs:
-                layout = self.values[value].layout
-                self.rename(result.name, value)
+            new, layout = renamed.get(result.name, result.name), self.values[value].layout
+            if self.producer(new) and not self.is_used(new) and not self.is_exposed(new) and new not in node.outputs:
+                self.rename(new, value)
                 self.set_layout(value, layout)
-                result.name = value
-            elif self.is_exposed(value):
-                self.add(Copy(), [result.name], [value], name=node.name, origins=node.origins)
+                renamed[new] = value
+            elif value in self.outputs or (self.is_exposed(value) and self.values[new].layout != layout):
+                self.add(Copy(), [new], [value], name=node.name, origins=node.origins)
             else:
-                self.redirect(value, result.name)
+                self.redirect(value, new)
         self.prune(node.inputs)
 
     def _link(self, node: Node) -> Node:
