@@ -51,6 +51,11 @@ class NodeCost:
         """Flops for each byte."""
         return self.flops / max(self.bytes, 1)
 
+    @property
+    def limit(self) -> str:
+        """Which roof gives `bound_seconds`."""
+        return "compute" if self.flops / self.setting.machine.peak_for(self.kernel) >= self.bound_seconds else "memory"
+
     @cached_property
     def depth(self) -> int:
         """The longest chain of flops that must follow one another."""
@@ -84,7 +89,8 @@ def _compute_seconds(kernel: Kernel, layouts: tuple[Layout, ...], setting: Setti
     schedule, sizes, machine = schedule_for(kernel, layouts, setting), setting.sizes, setting.machine
     tasks = math.prod(-(-evaluate(loop_axis(kernel, loop).extent, sizes) // loop.tile) for loop in schedule.loops)
     cores = max(1, min(machine.cores, tasks)) if schedule.threaded else 1
-    return schedule_cycles(kernel, layouts, schedule, setting) / (cores * machine.cycles_per_second)
+    cycles = schedule_cycles(kernel, layouts, schedule, setting) * machine.dot_cost(kernel)[0]
+    return cycles / (cores * machine.cycles_per_second)
 
 
 @lru_cache(maxsize=1 << 13)
@@ -114,7 +120,7 @@ def _kernel_cost(kernel: Kernel, layouts: tuple[Layout, ...], weights: tuple[boo
         exact=all(count.exact for count in counts),
         flops=flops,
         seconds=math.hypot(compute, transfer) + machine.kernel_seconds,
-        bound_seconds=max(flops / machine.flops_per_second, transfer),
+        bound_seconds=max(flops / machine.peak_for(kernel), transfer),
         bytes_formula=total(c.value * b.dtype.itemsize for c, b in zip(formulas, buffers, strict=True)),
         formula_exact=all(count.exact for count in formulas),
         flops_formula=count_flops(kernel),

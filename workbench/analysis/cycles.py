@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from workbench.analysis.addressing import lane_stride, stride
 from workbench.ir import Axis, Buffer, Nest, Scalar, Sizes, Stage
 from workbench.ir.integers import evaluate
-from workbench.ir.primitives import LIBRARY_CALL_CYCLES, PRIMITIVES
+from workbench.ir.primitives import DOTS, LIBRARY_CALL_CYCLES, PRIMITIVES
 from workbench.ir.types import FLOAT32
 
 _ACCESS = 0.5
@@ -69,7 +69,11 @@ class StageTimer:
         return cycles / (self.nest.rows if self.nest.row not in {axis.name for axis in node.axes} else 1)
 
     def cycles(self) -> float:
-        fused = {node.args[0] for node in self.stage.reductions if node.data[0] == "add" and node.args[0].op == "mul"}
+        fused = {
+            node.args[0]
+            for node in self.stage.reductions
+            if node.data[0] == "add" and node.args[0].op in ("mul", *DOTS)
+        }
         vector = self.vector_among(self.loops)
         arithmetic = 0.0
         memory = self.trips(self.loops) * sum(self.access(s.buffer, s.index, vector) for s in self.stage.stores)

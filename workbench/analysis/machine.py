@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from workbench.errors import InputError
 from workbench.ir import Kernel, Sizes
 from workbench.ir.graph import close_match
+from workbench.ir.primitives import DOTS
 from workbench.ir.types import FLOAT64
 
 LINE_BYTES = 64
@@ -32,6 +33,18 @@ class Machine:
     core_cache_bytes: int = 1 << 20
     shared_cache_bytes: int = 32 << 20
     kernel_seconds: float = 5e-7  # handing a kernel to the threads and waiting for the last
+    # The dot-product primitives that have instructions, and the time of each beside that of a multiply-add.
+    dots: tuple[tuple[str, float], ...] = ()
+
+    def dot_cost(self, kernel: Kernel) -> tuple[float, int]:
+        """The time of one step of the kernel's products beside a multiply-add, and how many elements it takes."""
+        used = next((node.op for node in kernel.body if node.op in DOTS), None)
+        return (1.0, 1) if used is None else (dict(self.dots).get(used, 4.0 * DOTS[used].length), DOTS[used].length)
+
+    def peak_for(self, kernel: Kernel) -> float:
+        """Flops a second, in the arithmetic of the kernel's products."""
+        time, elements = self.dot_cost(kernel)
+        return self.flops_per_second * elements / time
 
     @property
     def cycles_per_second(self) -> float:
@@ -63,8 +76,19 @@ def lanes_for(kernel: Kernel, vector_bytes: int) -> int:
 STOCK_MACHINES = {
     machine.name: machine
     for machine in (
-        Machine("avx512-2core", 2, 64, 32, 460e9, 55e9, 140e9),
-        Machine("avx2-8core", 8, 32, 16, 900e9, 45e9, 400e9, first_cache_bytes=32 << 10, core_cache_bytes=512 << 10),
+        Machine("avx512-2core", 2, 64, 32, 460e9, 55e9, 140e9, dots=tuple((name, 1.0) for name in DOTS)),
+        Machine(
+            "avx2-8core",
+            8,
+            32,
+            16,
+            900e9,
+            45e9,
+            400e9,
+            first_cache_bytes=32 << 10,
+            core_cache_bytes=512 << 10,
+            dots=(("dot_i16", 1.4),),
+        ),
         Machine("neon-8core", 8, 16, 32, 400e9, 100e9, 300e9),
     )
 }

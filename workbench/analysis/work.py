@@ -4,11 +4,13 @@ from functools import lru_cache
 
 from workbench.ir import Axis, Buffer, Int, Kernel, Scalar, Sizes
 from workbench.ir.integers import evaluate, product, total
-from workbench.ir.primitives import PRIMITIVES
+from workbench.ir.primitives import DOTS, PRIMITIVES
 from workbench.ir.types import is_float
 
 
 def _flops_of(node: Scalar) -> int:
+    if node.op in DOTS:
+        return 2 * DOTS[node.op].length - is_float(node.dtype)  # a float sum is counted as such
     is_arithmetic = node.op == "reduce" or (node.op in PRIMITIVES and node.op != "select")
     return 0 if not is_arithmetic or not is_float(node.args[0].dtype) else 2 if node.op == "fma" else 1
 
@@ -17,7 +19,7 @@ def _flops_of(node: Scalar) -> int:
 def count_flops(kernel: Kernel) -> Int:
     """Floating-point operations: 2 for a multiply-add, 1 for any other arithmetic, comparison or function.
 
-    A loop with a stop condition counts as if it never stopped early.
+    Narrow multiply-adds that stand in for float32 ones count alike. A loop counts as if it never stopped early.
     """
     counts = []
     for stage in kernel.stages:

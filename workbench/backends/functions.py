@@ -10,6 +10,7 @@ import numpy as np
 
 from workbench.backends.narrow import decoded, encoded
 from workbench.ir import DType, Scalar
+from workbench.ir.primitives import DOTS, Dot
 from workbench.ir.scalar import apply, const, select
 from workbench.ir.types import BOOL, FLOAT32, INT32, is_float, is_narrow
 
@@ -123,7 +124,21 @@ def _through_working_type(node: Scalar, *operands: Scalar) -> Scalar:
     return encoded(result, node.dtype) if is_narrow(node.dtype) else result.cast(node.dtype)
 
 
+def _dot(dot: Dot, left: Scalar, right: Scalar) -> Scalar:
+    bits = 32 // dot.length
+
+    def element(word: Scalar, part: int, dtype: DType) -> Scalar:
+        at_top = word << (32 - bits * (part + 1))
+        if is_float(dtype):
+            return (at_top & -(1 << bits)).bitcast(FLOAT32)
+        return at_top >> (32 - bits) & (-1 if dtype.kind == "i" else (1 << bits) - 1)
+
+    first, *rest = (element(left, part, dot.left) * element(right, part, dot.right) for part in range(dot.length))
+    return sum(rest, start=first)
+
+
 _ANY_TYPE: dict[str, Callable[..., Scalar]] = {
+    **{name: partial(_dot, dot) for name, dot in DOTS.items()},
     "max": lambda left, right: _extreme(left > right, left, right),
     "min": lambda left, right: _extreme(left < right, left, right),
     "abs": _abs,

@@ -10,7 +10,7 @@ from workbench.errors import InputError, InvalidGraph
 from workbench.ir import integers
 from workbench.ir.integers import Axis, Sizes
 from workbench.ir.kernel import Kernel, Stage, Store
-from workbench.ir.primitives import COMBINERS, compute, identity_of
+from workbench.ir.primitives import COMBINERS, DOTS, compute, identity_of
 from workbench.ir.scalar import TRUE, Buffer, Scalar, invariants, loop_parts, walk
 from workbench.ir.types import FLOAT64, concrete, is_float
 
@@ -33,7 +33,8 @@ def evaluate_kernel(kernel: Kernel, arrays: Sequence[np.ndarray], sizes: Sizes) 
 
 
 def _is_product_sum(node: Scalar) -> bool:
-    return node.op == "reduce" and node.data[0] == "add" and node.args[0].op == "mul" and node.dtype.kind in "fiu"
+    sums = node.op == "reduce" and node.data[0] == "add" and node.dtype.kind in "fiu"
+    return sums and node.args[0].op in ("mul", *DOTS)
 
 
 def _operands(node: Scalar) -> tuple[Scalar, ...]:
@@ -94,7 +95,8 @@ class Grid:
         stop, parts = loop_parts(node)
         known = dict(zip(_operands(node), operands, strict=True))
         state = {carried: known[first] for carried, first, _ in parts}
-        for self.steps[node.data] in range(self.extents[node.data]):
+        for step in range(self.extents[node.data]):
+            self.steps[node.data] = step
             values = self.values([stop, *(following for *_, following in parts)], known | state)
             if values[stop].all():
                 break
@@ -177,10 +179,13 @@ class Grid:
         # A dot product gains nothing from BLAS and would lose the wide accumulator. Summing one factor ahead of
         # the product would lose 0 * inf.
         if not any(private) or any(d not in labels[0] or d not in labels[1] for d in over):
-            return self.reduce(node, factors[0] * factors[1])
+            return self.reduce(node, compute(node.args[0].op, node.dtype, factors))
         kept = [d for d, extent in enumerate(shape) if extent != 1 and d not in over]
-        result = np.einsum(factors[0].squeeze(), labels[0], factors[1].squeeze(), labels[1], kept, optimize=True)
-        return self.spread(np.asarray(result), kept)
+        left, right = (factor.squeeze() for factor in factors)
+        if dot := DOTS.get(node.args[0].op):
+            (left, right), labels = dot.unpacked(left, right), [[*each, len(self.axes)] for each in labels]
+        result = np.asarray(np.einsum(left, labels[0], right, labels[1], kept, optimize=True))
+        return self.spread(dot.narrowed(result) if dot else result, kept)
 
     def write(self, store: Store, index: list[np.ndarray], value: np.ndarray) -> None:
         array, shape = self.memory[store.buffer], self.shape(self.parallel)

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from workbench.ir.types import DType, is_float, value_range, working_type
+from workbench.ir.types import BOOL, FLOAT32, INT32, DType, is_float, value_range, working_type
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,42 @@ class Primitive:
     compute: Callable[..., Any]
     cycles: float = 0.35  # per vector, on a core with two multiply-add units
     infix: str = ""
-    compares: bool = False
+    result: DType | None = None  # where it is not the operands' type
+
+    @property
+    def compares(self) -> bool:
+        return self.result is BOOL
+
+
+@dataclass(frozen=True)
+class Dot:
+    """The dot product of the narrow elements that two int32 words hold."""
+
+    left: DType
+    right: DType
+    result: DType
+
+    @property
+    def length(self) -> int:
+        return 4 // self.left.itemsize
+
+    def unpacked(self, left: np.ndarray, right: np.ndarray) -> list[np.ndarray]:
+        """The elements along a new last dimension, as float64, in which their sums are exact."""
+        pairs = ((left, self.left), (right, self.right))
+        return [np.ascontiguousarray(words[..., None]).view(dtype).astype(np.float64) for words, dtype in pairs]
+
+    def narrowed(self, sums: np.ndarray) -> np.ndarray:
+        return (sums if is_float(self.result) else sums.astype(np.int64)).astype(self.result)
+
+    def __call__(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        return self.narrowed(np.asarray(np.multiply(*self.unpacked(left, right)).sum(-1)))
+
+
+DOTS = {
+    "dot_i16": Dot(np.dtype(np.int16), np.dtype(np.int16), INT32),
+    "dot_u8_i8": Dot(np.dtype(np.uint8), np.dtype(np.int8), INT32),
+    "dot_bf16": Dot(np.dtype(ml_dtypes.bfloat16), np.dtype(ml_dtypes.bfloat16), FLOAT32),
+}
 
 
 def _divide(left: Any, right: Any) -> Any:
@@ -63,16 +99,17 @@ PRIMITIVES: dict[str, Primitive] = {
     "tanh": Primitive(1, np.tanh, 9),
     **{name: Primitive(1, getattr(np, name), LIBRARY_CALL_CYCLES) for name in _FROM_THE_C_LIBRARY.split()},
     **{name: Primitive(2, getattr(np, name), LIBRARY_CALL_CYCLES) for name in ("atan2", "hypot")},
-    "lt": Primitive(2, np.less, infix="<", compares=True),
-    "le": Primitive(2, np.less_equal, infix="<=", compares=True),
-    "eq": Primitive(2, np.equal, infix="==", compares=True),
-    "ne": Primitive(2, np.not_equal, infix="!=", compares=True),
+    "lt": Primitive(2, np.less, infix="<", result=BOOL),
+    "le": Primitive(2, np.less_equal, infix="<=", result=BOOL),
+    "eq": Primitive(2, np.equal, infix="==", result=BOOL),
+    "ne": Primitive(2, np.not_equal, infix="!=", result=BOOL),
     "and": Primitive(2, np.bitwise_and, infix="&"),
     "or": Primitive(2, np.bitwise_or, infix="|"),
     "xor": Primitive(2, np.bitwise_xor, infix="^"),
     "not": Primitive(1, np.invert),
     "shl": Primitive(2, np.left_shift, infix="<<"),
     "shr": Primitive(2, np.right_shift, infix=">>"),
+    **{name: Primitive(2, dot, 0.5, result=dot.result) for name, dot in DOTS.items()},
     "select": Primitive(3, np.where),
 }
 

@@ -153,7 +153,7 @@ def apply(op: str, *operands: Operand) -> Scalar:
     if not is_float(dtypes[0]) and any(isinstance(x, float | np.floating) and not float(x).is_integer() for x in alike):
         raise InvalidGraph(f"{op} of {dtypes[0]} values cannot take a fraction; cast them first")
     args = (*condition, *(as_scalar(operand, dtypes[0]) for operand in alike))
-    return Scalar(op, BOOL if primitive.compares else dtypes[0], args)
+    return Scalar(op, dtypes[0] if primitive.result is None else primitive.result, args)
 
 
 def select(condition: Scalar, chosen: Operand, otherwise: Operand) -> Scalar:

@@ -29,3 +29,28 @@ float read_memory(const vector *memory, long bytes, long passes) {
     for (unsigned lane = 0; lane < sizeof(vector) / sizeof(float); lane++) total += sum[lane];
     return total;
 }
+
+/* The same for each dot-product instruction that the CPU has. `prelude.h` comes before this file. */
+typedef i32 words __attribute__((vector_size(VECTOR_BYTES)));
+#define DEFINE_DOT_LOOP(name)                                                      \
+    i32 name(long steps) {                                                         \
+        words sums[12], factor = (words){0} + (i32)steps;                          \
+        for (int k = 0; k < 12; k++) sums[k] = factor + k;                         \
+        for (long step = 0; step < steps; step++)                                  \
+            UNROLL for (int k = 0; k < 12; k++) {                                  \
+                __asm__ volatile("" : "+v"(factor)); /* or products are merged */  \
+                words left = factor;                                               \
+                ADD_##name(sums[k], left, factor);                                 \
+            }                                                                      \
+        for (int k = 1; k < 12; k++) sums[0] += sums[k];                           \
+        return sums[0][0];                                                         \
+    }
+#ifdef ADD_dot_i16
+DEFINE_DOT_LOOP(dot_i16)
+#endif
+#ifdef ADD_dot_u8_i8
+DEFINE_DOT_LOOP(dot_u8_i8)
+#endif
+#ifdef ADD_dot_bf16
+DEFINE_DOT_LOOP(dot_bf16)
+#endif

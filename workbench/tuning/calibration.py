@@ -12,7 +12,8 @@ from pathlib import Path
 from workbench.analysis.machine import Machine
 from workbench.backends import cache as disk
 from workbench.backends.cpu.runtime import address_of, allocate
-from workbench.backends.cpu.toolchain import Toolchain, available_cores, toolchain
+from workbench.backends.cpu.toolchain import Toolchain, available_cores, packaged_source, toolchain
+from workbench.ir.primitives import DOTS
 
 _STEPS = 3_000_000
 _MEMORY_BYTES = 96 << 20  # read in all; well past the last cache on most machines
@@ -25,11 +26,13 @@ def host_machine() -> Machine:
 
 @cache
 def _host_machine(tools: Toolchain, cores: int) -> Machine:
-    source = f"#define VECTOR_BYTES {tools.vector_bytes}\n" + Path(__file__).with_suffix(".c").read_text()
+    loops = Path(__file__).with_suffix(".c").read_text()
+    source = f"{packaged_source('prelude.h')}#define VECTOR_BYTES {tools.vector_bytes}\n{loops}"
     key = tools.key(f"machine {cores} {_cache_sizes()} {source}")
     if (path := disk.find(key)) is None:
         path = disk.publish([key], json.dumps(asdict(_measure(tools, source, cores))).encode(), ".json")
-    return Machine(**json.loads(path.read_text()))
+    fields = json.loads(path.read_text())
+    return Machine(**fields | {"dots": tuple(map(tuple, fields["dots"]))})
 
 
 def _cache_sizes() -> dict[str, int]:
@@ -68,14 +71,19 @@ def _measure(tools: Toolchain, source: str, cores: int) -> Machine:
                 size * passes, lambda core: library.read_memory(address_of(memory) + core * share, size, passes)
             )
 
+        def dot_time(name: str) -> float:
+            """In quarters, so that noise changes no choice of precision."""
+            rate = best_rate(_STEPS, lambda _: library[name](ctypes.c_long(_STEPS)))
+            return max(round(4 * steps_per_second / rate), 1) / 4
+
+        steps_per_second = best_rate(_STEPS, lambda _: library.multiply_add(_STEPS, 0.5))
         return Machine(
             "this machine",
             cores,
             tools.vector_bytes,
             tools.vector_registers,
-            flops_per_second=best_rate(
-                _STEPS * 12 * tools.vector_bytes // 2, lambda _: library.multiply_add(_STEPS, 0.5)
-            ),
+            flops_per_second=steps_per_second * 12 * tools.vector_bytes / 2,
+            dots=tuple((name, dot_time(name)) for name in DOTS if hasattr(library, name)),
             memory_bytes_per_second=reading(share, 4),
             cache_bytes_per_second=reading(cached, (256 << 20) // cached),
             **caches,

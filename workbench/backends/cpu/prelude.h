@@ -105,3 +105,17 @@ INLINE i64 index_signed_pow(i64 base, i64 exponent) {
             UNROLL for (int k = 0; k < N; k++) tile[k] = mixed[k];                              \
         }                                                                                       \
     }
+
+/* sum += the dot product within each 32-bit lane, where the CPU has instructions for it. */
+#if defined(__AVX512VNNI__)
+#define ADD_dot_i16(sum, a, b) __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#define ADD_dot_u8_i8(sum, a, b) __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#elif defined(__AVXVNNI__)
+#define ADD_dot_i16(sum, a, b) __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
+#define ADD_dot_u8_i8(sum, a, b) __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
+#elif defined(__AVX2__)
+#define ADD_dot_i16(sum, a, b) __asm__("vpmaddwd %2, %1, %0" : "=v"(a) : "v"(a), "v"(b)); sum += a
+#endif
+#if defined(__AVX512BF16__)
+#define ADD_dot_bf16(sum, a, b) __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#endif

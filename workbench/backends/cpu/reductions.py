@@ -15,7 +15,7 @@ from workbench.backends.printer import c_type
 from workbench.ir import Axis, Int, Scalar
 from workbench.ir.integers import Call, calls_of, ceil_div, is_nonnegative, minimum, product
 from workbench.ir.kernel import loop_over
-from workbench.ir.primitives import identity_of
+from workbench.ir.primitives import DOTS, identity_of
 from workbench.ir.scalar import (
     FALSE,
     TRUE,
@@ -90,11 +90,23 @@ class ReductionPrinter(VectorPrinter):
             self.assign(accumulator(at), const(identity_of(node.data[0], node.dtype), node.dtype))
         return accumulator
 
-    @staticmethod
-    def combined(combiner: str, accumulator: Scalar, body: Scalar) -> Scalar:
+    def combined(self, combiner: str, accumulator: Scalar, body: Scalar) -> Scalar:
+        if combiner == "add" and body.op in DOTS and self.is_vector(body) and self.lanes >= 4:
+            call = f"{self.dot_adder(body)}({accumulator.data}, {', '.join(map(self.vector, body.args))})"
+            return self.variable(call, body.dtype, vector=True)
         if combiner == "add" and body.op == "mul" and body.dtype != BOOL:
             return apply("fma", *body.args, accumulator)
         return apply(combiner, accumulator, body)
+
+    def dot_adder(self, dot: Scalar) -> str:
+        total, word = self.type_of(dot), self.vector_type(INT32)
+        lines = [
+            f"INLINE {total} add_{dot.op}_{total}({total} sum, {word} a, {word} b) {{",
+            f"#ifdef ADD_{dot.op}\n    ADD_{dot.op}(sum, a, b);\n#else\n    sum += {self.helper(dot)}(a, b);\n#endif",
+            "    return sum;\n}",
+        ]
+        self.helpers["\n".join(lines)] = None
+        return f"add_{dot.op}_{total}"
 
     def iteration(self, node: Scalar) -> str:
         """The lanes go on together until all have stopped; those that have keep their state."""
@@ -155,9 +167,12 @@ class ReductionPrinter(VectorPrinter):
             running = self.start("acc", node, block, vector=vector) if chunked else total
             stop = minimum(inner.extent, _CHUNK * chunk + _CHUNK) if chunked else inner.extent
             with self.loop(inner, stop, _CHUNK * chunk):
-                if self.prefetch and block.row:
+                within = [part for part in walk([body], lambda part: not part.bound_axes) if part.op == "reduce"]
+                nested = {part: self.accumulate(part, block) for part in within if block.row and part not in self.names}
+                if self.prefetch and block.row and not nested:
                     self.code.line(self.prefetch)
                 with self.points(block) as at:
+                    self.names.update({part: result(at).data for part, result in nested.items()})
                     for load, (pointer, offset) in pointers.items():
                         self.names[load] = f"{pointer}[{self.names[_ROW]}][{self.integer(offset)}]"
                     self.assign(running(at), self.combined(combiner, running(at), body))
@@ -184,7 +199,11 @@ class ReductionPrinter(VectorPrinter):
     def hoist_divisions(self, node: Scalar, block: Block) -> None:
         """Split each collapsed row into its digits once. The C compiler will not move a division out of a loop."""
         for call in {call: None for part in walk([node]) if part.op == "index" for call in calls_of(part.data)}:
-            if block.row in call.axes and all(axis is block.row or axis in self.names for axis in call.axes):
+            if (
+                call not in self.names
+                and block.row in call.axes
+                and all(axis is block.row or axis in self.names for axis in call.axes)
+            ):
                 self.names[call] = self.row_table("i64 ", "digit", block, partial(self.call, call))
 
     def hoist_pointers(self, body: Scalar, inner: Axis, block: Block) -> dict[Scalar, tuple[str, Int]]:

@@ -1,0 +1,135 @@
+"""Narrow encodings of a product's operands: several elements to a 32-bit word, as dot-product instructions take them.
+
+The summed axis is cut into blocks, and each block of an operand has a scale of its own. Word `p` of a block holds its
+elements `p`, `p + words`..., so packing reads whole vectors. Both operands pair up alike, as a sum needs.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from workbench.ir import Axis, Int, Scalar
+from workbench.ir.integers import ceil_div
+from workbench.ir.kernel import loop_over
+from workbench.ir.scalar import apply, const, inside, reduce, select
+from workbench.ir.simplify import substitute
+from workbench.ir.types import FLOAT32, INT32
+from workbench.ops.reductions import Stages
+
+LONGEST_BLOCK = 1 << 14
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits, and NaN is harmless
+_LEAST_PEAK = 1e-30  # keeps the reciprocal of a block of zeros finite
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """`largest` bounds an integer element, and `longest` the L2 norm of a block; a float encoding has neither."""
+
+    dot: str
+    per_word: int
+    largest: float = 0.0
+    longest: float = 0.0
+    offset: int = 0  # added to the first operand, if the instruction takes that one unsigned
+
+
+ENCODINGS = {
+    # By Cauchy-Schwarz, two blocks of norm 46,000 have a product that fits int32, with room for their rounding.
+    "int16": Encoding("dot_i16", 2, largest=32767, longest=46000),
+    "bfloat16": Encoding("dot_bf16", 2),
+    "int8": Encoding("dot_u8_i8", 4, largest=127, offset=128),
+}
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A summed axis of `depth` elements as equally long blocks."""
+
+    encoding: Encoding
+    depth: Int
+    longest_block: int
+
+    @property
+    def blocks(self) -> Int:
+        return ceil_div(self.depth, self.longest_block) if self.encoding.largest else 1
+
+    @property
+    def words(self) -> Int:
+        return ceil_div(self.depth, self.encoding.per_word * self.blocks)
+
+    @property
+    def block(self) -> Int:
+        return loop_over("block", self.blocks)
+
+    @property
+    def word(self) -> Int:
+        return loop_over("word", self.words)
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """`word` is a formula in `Cut.word`. `per_block` is the scale, then what corrects for the other's offset."""
+
+    word: Scalar
+    per_block: tuple[Scalar, ...]
+
+
+def encode(
+    cut: Cut,
+    element: Callable[[Int, Scalar], Scalar],
+    stages: Stages,
+    over: Sequence[Int],
+    *,
+    first: bool,
+    weights: bool,
+) -> Encoded:
+    """Add the stages that encode one block. `element(position, guard)` reads the operand along the summed axis."""
+    encoding, length = cut.encoding, cut.words * cut.encoding.per_word
+    place = Axis("place", length)
+    position = length * cut.block + place
+    value = element(position, inside(position, cut.depth))
+    bits = 32 // encoding.per_word
+
+    def packed(code: Scalar) -> Scalar:
+        word = const(0, INT32)
+        for part in range(encoding.per_word):
+            piece = substitute(code, {place: cut.word + part * cut.words}) & ((1 << bits) - 1)
+            word = word | (piece << (bits * part)) if part else piece
+        return word
+
+    if not encoding.largest:
+        return Encoded(packed(value.cast(np.dtype(ml_dtypes.bfloat16)).bitcast(np.dtype(np.uint16)).cast(INT32)), ())
+
+    # Magnitudes order as their bits do, with NaN above infinity, and an integer maximum is one instruction.
+    peak = stages.keep("peak_bits", reduce("max", [place], abs(value).bitcast(INT32)), over).bitcast(FLOAT32)
+    peak = apply("max", peak, _LEAST_PEAK)
+    inverse = stages.keep("inverse_peak", 1.0 / peak, over)
+    # Beside an infinity everything else becomes 0, and the infinity lives on in the scale.
+    unit = select(abs(value).eq(np.inf), select(value < 0, const(-1, FLOAT32), 1.0), value * inverse)
+    unit = stages.keep("unit", unit, [*over, place])
+    squares = stages.keep("squares", reduce("add", [place], unit * unit), over)
+    factor = const(encoding.largest, FLOAT32)
+    if encoding.longest:
+        factor = stages.keep("factor", apply("min", factor, encoding.longest / apply("sqrt", squares)), over)
+    # One sum cannot tell whether several infinities would cancel, so they count as if they did.
+    scale = select(peak.eq(np.inf) & (squares > 1.5), np.nan, peak / factor)
+
+    scaled = unit * factor
+    if weights:  # none may become 0, which would turn an infinite activation into NaN
+        scaled = select(
+            value.ne(0) & (abs(scaled) < 1.0) & peak.ne(np.inf), select(value < 0, const(-1, FLOAT32), 1.0), scaled
+        )
+    code = (scaled + _ROUNDER).bitcast(INT32) - const(_ROUNDER, FLOAT32).bitcast(INT32)
+    if first or not encoding.offset:
+        return Encoded(packed(code + encoding.offset), (scale,))
+    return Encoded(packed(code), (scale, reduce("add", [place], code) * -encoding.offset))
+
+
+def encoded_product(cut: Cut, summed: Sequence[Axis], first: Encoded, second: Encoded) -> Scalar:
+    """The sum over `summed` and the cut axis, from reads of two encoded operands."""
+    dot = apply(cut.encoding.dot, first.word, second.word)
+    if not cut.encoding.largest:
+        return reduce("add", [*summed, cut.word], dot)
+    exact = sum(second.per_block[1:], start=reduce("add", [cut.word], dot))
+    return reduce("add", [*summed, cut.block], exact.cast(FLOAT32) * second.per_block[0] * first.per_block[0])

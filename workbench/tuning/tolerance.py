@@ -1,0 +1,131 @@
+"""Choosing each product's precision: the fastest mix whose error, measured on the user's inputs, is within a tolerance.
+
+The formats form a ladder from the most precise to the fastest. The whole model climbs it for as long as it passes.
+Between the last rung that passes and the first that fails, each kernel's own effect on the outputs is measured, and
+those that save the most time for their error move up.
+"""
+
+import bisect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
+
+from workbench.analysis.cost import node_cost
+from workbench.analysis.diff import changed_nodes
+from workbench.analysis.machine import Setting
+from workbench.analysis.products import products
+from workbench.backends.program import Arrays, Feed, Program
+from workbench.errors import InputError
+from workbench.ir import Graph
+from workbench.transforms.base import Draft
+from workbench.transforms.encodings import LONGEST_BLOCK
+from workbench.transforms.precision import LowerPrecision, MixPrecisions
+from workbench.tuning.verification import compare
+
+# Other inputs than those measured give somewhat other errors, so only this share of the tolerance is spent.
+MARGIN = 0.7
+LADDER = (("int16", 128), ("int16", LONGEST_BLOCK), ("bfloat16", 128), ("int8", 128))
+_WORTHWHILE = 0.03  # of the time of a kernel, or of the model
+_UNEVENNESS = 4  # how many times less harmful than the average the mildest kernels may be
+
+Mix = Mapping[str, LowerPrecision]
+
+
+class Search:
+    def __init__(
+        self, graph: Graph, setting: Setting, feeds: Sequence[Feed], compile_: Callable[[Graph], Program]
+    ) -> None:
+        self.graph, self.setting, self.feeds, self.compile = graph, setting, feeds, compile_
+        self.seconds = {name: node_cost(graph, node, setting).seconds for name, node in graph.nodes.items()}
+        self.savings: dict[LowerPrecision | None, float] = {None: 0.0}
+        self._alike: dict[object, float] = {}
+        self._programs: list[Program] = []  # kept, so that later mixes find their weights encoded
+        self.expected = self.outputs({})
+
+    def outputs(self, mix: Mix, *, keep: bool = False) -> list[Arrays]:
+        program = self.compile(MixPrecisions(tuple(mix.values()), 0, 0).apply(self.graph, self.setting))
+        self._programs += [program] * keep
+        return [program(feed) for feed in self.feeds]
+
+    def error(self, found: list[Arrays], expected: list[Arrays] | None = None) -> float:
+        pairs = zip(found, expected or self.expected, strict=True)
+        return max(compare(ours[name], theirs[name], math.inf).error for ours, theirs in pairs for name in theirs)
+
+    def saving(self, step: LowerPrecision) -> float:
+        """Predicted seconds, with the encoding of the operands counted against it."""
+        node = self.graph[step.node]
+        key = (
+            node.kernel,
+            self.graph.layouts(node),
+            node_cost(self.graph, node, self.setting),
+            step.format,
+            step.block,
+        )
+        if key not in self._alike:
+            self._alike[key] = 0.0
+            if step.applies(draft := Draft(self.graph, self.setting)):
+                step.rewrite(draft)
+                new = changed_nodes(self.graph, draft)[1]
+                self._alike[key] = self.seconds[node.name] - sum(node_cost(draft, n, self.setting).seconds for n in new)
+        return self.savings.setdefault(step, self._alike[key])
+
+    def gain(self, step: LowerPrecision, mix: Mix) -> float:
+        return self.saving(step) - self.savings[mix.get(step.node)]
+
+    def upgrades(self, mix: Mix, format: str, block: int) -> list[LowerPrecision]:
+        steps = (
+            LowerPrecision(name, format, block) for name, node in self.graph.nodes.items() if products(node.kernel)
+        )
+        return [step for step in steps if self.gain(step, mix) > _WORTHWHILE * self.seconds[step.node]]
+
+    def worthwhile(self, upgrades: list[LowerPrecision], mix: Mix, share: float = 1.0) -> bool:
+        seconds = sum(self.seconds.values()) - sum(self.savings[step] for step in mix.values())
+        return min(share, 1.0) * sum(self.gain(step, mix) for step in upgrades) > _WORTHWHILE * seconds
+
+    def fastest_within(self, allowed: float) -> tuple[Mix, float]:
+        mix: Mix = {}
+        outputs = self.expected
+        for format, block in LADDER:
+            upgrades = self.upgrades(mix, format, block)
+            if not self.worthwhile(upgrades, mix):
+                continue
+            higher = _with(mix, upgrades)
+            if (error := self.error(found := self.outputs(higher, keep=True))) > allowed:
+                return self.part_of_the_way(mix, outputs, upgrades, allowed, error)
+            mix, outputs = higher, found
+        return mix, self.error(outputs)
+
+    def part_of_the_way(
+        self, mix: Mix, outputs: list[Arrays], upgrades: list[LowerPrecision], allowed: float, error_of_all: float
+    ) -> tuple[Mix, float]:
+        errors = {0: self.error(outputs)}
+        # Independent errors add as squares, which tells roughly how many of the upgrades there is room for.
+        room = (allowed**2 - errors[0] ** 2) / error_of_all**2
+        if mix and not self.worthwhile(upgrades, mix, _UNEVENNESS * room):
+            return mix, errors[0]
+        harm = {step: self.error(self.outputs(_with(mix, [step])), outputs) for step in upgrades}
+        order = sorted(upgrades, key=lambda step: harm[step] ** 2 / self.gain(step, mix))
+
+        def fails(count: int) -> bool:
+            errors[count] = self.error(self.outputs(_with(mix, order[:count])))
+            return errors[count] > allowed
+
+        bisect.bisect_left(range(1, len(order)), True, key=fails)
+        count = max(count for count, error in errors.items() if error <= allowed)
+        return _with(mix, order[:count]), errors[count]
+
+
+def _with(mix: Mix, steps: Sequence[LowerPrecision]) -> Mix:
+    return {**mix, **{step.node: step for step in steps}}
+
+
+def mix_precisions(
+    graph: Graph, setting: Setting, tolerance: float, feeds: Sequence[Feed], compile_: Callable[[Graph], Program]
+) -> MixPrecisions | None:
+    """The step that lowers precision as far as the tolerance allows, or None if it allows nothing that is faster."""
+    if not isinstance(tolerance, Real) or not 0 < tolerance < 1:
+        raise InputError(f"a tolerance is a relative error between 0 and 1, such as 1e-3, not {tolerance!r}")
+    if not feeds:
+        raise InputError("a tolerance is measured on real inputs: pass inputs=feed, or a list of feeds")
+    mix, error = Search(graph, setting, feeds, compile_).fastest_within(MARGIN * tolerance)
+    return MixPrecisions(tuple(mix.values()), float(tolerance), error) if mix else None
