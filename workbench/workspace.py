@@ -114,7 +114,7 @@ class Workspace:
 
     @sizes.setter
     def sizes(self, sizes: Sizes) -> None:
-        self._sizes = typical_sizes(self.history[0].graph, {**self._sizes, **sizes})
+        self._sizes = typical_sizes(self.history[0].graph, sizes, self._sizes)
         self._notify()
 
     @cached_property
@@ -381,9 +381,9 @@ class Workspace:
     def open(cls, path: PathLike, *, sizes: Sizes | None = None, machine: str | Machine | None = None) -> Self:
         """Reopen saved work, with the sizes and the machine that it records; `machine="host"` takes this one."""
         saved = archive.read(path)
-        sizes, machine = {**saved.sizes, **(sizes or {})}, machine or saved.machine
-        workspace = cls(saved.history[0].graph, saved.name, sizes=sizes, machine=machine, signature=saved.signature)
+        workspace = cls(saved.history[0].graph, saved.name, machine=machine or saved.machine, signature=saved.signature)
         workspace.history, workspace.inputs = saved.history, saved.inputs
+        workspace._sizes = typical_sizes(saved.history[0].graph, sizes or {}, saved.sizes)
         return workspace
 
     def export(self, path: PathLike, *, external_data: bool = False) -> Export:

@@ -1,14 +1,17 @@
 """Typical values for symbolic sizes."""
 
+from collections.abc import Iterable, Mapping
 from numbers import Integral
 
 from workbench.errors import InputError
-from workbench.ir import Graph, Sizes, Symbol
-from workbench.ir.graph import close_match
+from workbench.ir import Graph, Requirement, Sizes, Symbol
+from workbench.ir.graph import check_requirements, close_match
+from workbench.ir.integers import evaluate
 
 _LARGEST_SIZE = 1 << 40
 # Tried in turn for the sizes that were not given, until the model accepts one.
 _DEFAULTS = (128, 224, 64, 32, 16, 8, 4, 3, 2, 1, 256, 512)
+_SEARCHED = range(1, 4097)
 
 
 def _is_batch(graph: Graph, symbol: Symbol) -> bool:
@@ -16,8 +19,32 @@ def _is_batch(graph: Graph, symbol: Symbol) -> bool:
     return leads or "batch" in symbol.name.lower()
 
 
-def typical_sizes(graph: Graph, given: Sizes) -> dict[str, int]:
-    """A value for every symbolic size: the given one, else 1 for a batch and 128 for the rest, if the model allows."""
+def _holds(requirement: Requirement, sizes: Sizes) -> bool:
+    left, right = evaluate(requirement.left, sizes), evaluate(requirement.right, sizes)
+    return left == right if requirement.relation == "==" else left <= right
+
+
+def _unmet(requirements: Iterable[Requirement], sizes: Sizes) -> list[Requirement]:
+    return [each for each in requirements if not _holds(each, sizes)]
+
+
+def _repaired(requirements: list[Requirement], sizes: dict[str, int], free: list[Symbol]) -> dict[str, int] | None:
+    """The sizes with one of the `free` ones changed, so that one more requirement holds and none breaks."""
+    unmet = _unmet(requirements, sizes)
+    for wanted in unmet:
+        sides = [value for side in (wanted.left, wanted.right) if (value := evaluate(side, sizes)) > 0]
+        for symbol in (each for each in reversed(free) if each in wanted.symbols):
+            kept = [wanted, *(each for each in requirements if symbol in each.symbols and each not in unmet)]
+            for value in (*_DEFAULTS, *sides, *_SEARCHED):
+                changed = {**sizes, symbol.name: value}
+                if all(_holds(each, changed) for each in kept):
+                    return changed
+    return None
+
+
+def _check_given(graph: Graph, given: Sizes) -> None:
+    if not isinstance(given, Mapping):
+        raise InputError(f"sizes must be a mapping from names to whole numbers, not {given!r}")
     names = [symbol.name for symbol in graph.symbols]
     for name, value in given.items():
         if name not in names:
@@ -25,13 +52,28 @@ def typical_sizes(graph: Graph, given: Sizes) -> dict[str, int]:
             raise InputError(f"the model has no size {name!r} ({known}){close_match(name, names)}")
         if not isinstance(value, Integral) or not 0 <= int(value) <= _LARGEST_SIZE:
             raise InputError(f"the size {name} must be a whole number from 0 to 2**40, not {value!r}")
-    refusals = []
-    for batch, other in [(1, default) for default in _DEFAULTS] + [(default, default) for default in _DEFAULTS]:
-        sizes = {s.name: int(given.get(s.name, batch if _is_batch(graph, s) else other)) for s in graph.symbols}
-        try:
-            graph.check_sizes(sizes)
-        except InputError as error:
-            refusals.append(error)
-        else:
-            return sizes
-    raise InputError(f"{refusals[0]}. Give sizes that the model accepts: sizes={{{names[0]!r}: ...}}")
+    decided = (each for each in graph.requirements if all(symbol.name in given for symbol in each.symbols))
+    check_requirements(decided, given)
+
+
+def typical_sizes(graph: Graph, given: Sizes, previous: Sizes | None = None) -> dict[str, int]:
+    """A value for every symbolic size: the given one, else the previous one, else 1 for a batch and 128 for the rest.
+
+    Those that were not given yield to what the model requires, as far as a search finds values that it accepts.
+    Only given sizes are ever refused.
+    """
+    _check_given(graph, given)
+    chosen, requirements = {**(previous or {}), **given}, list(graph.requirements)
+    batches = {symbol for symbol in graph.symbols if _is_batch(graph, symbol)}
+    tries = [
+        {symbol.name: int(chosen.get(symbol.name, batch if symbol in batches else other)) for symbol in graph.symbols}
+        for batch, other in [(1, default) for default in _DEFAULTS] + [(default, default) for default in _DEFAULTS]
+    ]
+    free = [symbol for symbol in graph.symbols if symbol.name not in given]
+    # A requirement on several sizes, such as equal height and width, is met soonest by one default for all.
+    if (sizes := next((each for each in tries if not _unmet(requirements, each)), None)) is not None:
+        return sizes
+    sizes = tries[0]
+    while better := _repaired(requirements, sizes, free):
+        sizes = better
+    return sizes

@@ -11,7 +11,6 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from workbench.analysis.machine import Machine
-from workbench.analysis.sizes import typical_sizes
 from workbench.backends.calling import Signature
 from workbench.errors import InputError, ModelError
 from workbench.history import History, Step
@@ -86,7 +85,7 @@ def _from_plain(plain: dict[str, Any]) -> Saved:
     history.current = history[plain["current"]]
     if not isinstance(plain["machine"], Machine):
         raise TypeError("it names no machine")
-    name, sizes = str(plain["name"]), typical_sizes(history[0].graph, plain["sizes"])
+    name, sizes = str(plain["name"]), {str(size): int(value) for size, value in plain["sizes"].items()}
     return Saved(name, history, sizes, plain["machine"], plain["signature"], plain["inputs"])
 
 

@@ -129,7 +129,7 @@ ON_BOOLEANS = {"add", "mul", "min", "max", "lt", "eq", "ne", "and", "or", "xor",
 
 @pytest.mark.parametrize("dtype", ["float32", "int64", "int8", "uint8", "bool"])
 def test_every_primitive(dtype, path):
-    values = FLOATS if dtype == "float32" else np.array([-128, -7, -1, 1, 2, 5, 70, 127]).astype(dtype)
+    values = FLOATS if dtype == "float32" else np.array([-128, -7, -1, 0, 1, 2, 5, 70, 127]).astype(dtype)
     names = {"float32": set(PRIMITIVES) - INTEGER_ONLY, "bool": ON_BOOLEANS}.get(dtype, ON_INTEGERS | INTEGER_ONLY)
     names = sorted(names | {"select"})
     values = np.array([False, True]) if dtype == "bool" else values
@@ -297,3 +297,27 @@ def test_narrow_weights_keep_their_type(dtype, opset, path):
     assert_exports(ws, path, {"x": normal(2, 40)})
     assert ws.export(path, external_data=True).opset == opset
     assert wb.load(path).graph.constants["w"].array().tobytes() == ws.graph.constants["w"].array().tobytes()
+
+
+def test_an_unknown_operator_is_written_back_as_it_came(path):
+    model = onnx_model(
+        """g (float[n, 4] x) => (float[n, 4] y) <float[n, 4] a> {
+            twice = Add(x, x)  a = com.microsoft.QuickGelu<alpha = 1.5>(twice)  y = Mul(a, x) }"""
+    )
+    model.opset_import.add(domain="com.microsoft", version=1)
+    ws, feed = wb.load(model, machine=MACHINE), {"x": normal(3, 4)}
+    ws.optimize()
+    ws.save(path)
+    assert exported(wb.Workspace.open(path), path)["QuickGelu"] == 1
+    assert_same(run_onnxruntime(path, feed), run_onnxruntime(model, feed))
+
+
+def test_kept_nodes_of_an_old_opset_keep_their_meaning(path):
+    model = onnx_model(
+        """g (float[24] x, int64[k] shape, string[2] words) => (float[a, b, c] y, string[4] both) {
+            cube = Reshape(x, shape)  y = Softmax(cube)  both = Concat<axis = 0>(words, words) }""",
+        opset=11,
+    )
+    feed = {"x": normal(24), "shape": np.array([2, 3, 4]), "words": np.array(["a", "bc"], object)}
+    exported(wb.load(model), path)
+    assert_same(run_onnxruntime(path, feed), run_onnxruntime(model, feed))

@@ -9,7 +9,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 from workbench.errors import ModelError
+from workbench.frontends.onnx.declared import onnx_type
 from workbench.frontends.onnx.export.graphs import Refused, write_graph
+from workbench.frontends.onnx.export.sources import at_opset, renamed
 from workbench.frontends.onnx.export.unfusing import Unfused
 from workbench.frontends.onnx.export.writer import Body, NoForm, Operation, Shared, Wire, Writer, element_type
 from workbench.ir import Constant, Graph, TensorType
@@ -41,11 +43,12 @@ def _opset(graph: Graph) -> int:
     return max((_OPSET_OF_TYPE.get(dtype.name, OPSET) for dtype in dtypes), default=OPSET)
 
 
-def _value_info(name: str, found: TensorType) -> onnx.ValueInfoProto:
-    if found == DYNAMIC:
-        return helper.make_empty_tensor_value_info(name)
-    shape = [extent if isinstance(extent, int) else str(extent) for extent in found.shape]
-    return helper.make_tensor_value_info(name, element_type(found.dtype), shape)
+def _value_info(name: str, wire: Wire, found: TensorType) -> onnx.ValueInfoProto:
+    if found != DYNAMIC:
+        element_type(found.dtype)  # refuses one that ONNX lacks
+        return helper.make_value_info(name, onnx_type(found))
+    known = wire.declared is not None and wire.declared.WhichOneof("value")
+    return onnx.ValueInfoProto(name=name, type=wire.declared if known else None)
 
 
 def _bodies(operation: Operation) -> list[Body]:
@@ -68,7 +71,8 @@ def _needed(body: Body, wires: set[Wire]) -> list[Operation]:
 class _Assembler:
     """Every value has one name in the whole model, as a subgraph may not hide a name from outside."""
 
-    def __init__(self, reserved: set[str]) -> None:
+    def __init__(self, reserved: set[str], opset: int) -> None:
+        self.opset = opset
         self.names: dict[Wire, str] = {}
         self.weights: dict[str, Constant] = {}
         self._taken: dict[bool, set[str]] = {False: set(reserved), True: set()}
@@ -97,13 +101,11 @@ class _Assembler:
         return local[wire]
 
     def attribute(self, name: str, value: Any) -> onnx.AttributeProto:
-        if isinstance(value, onnx.AttributeProto):
-            return value
         return helper.make_attribute(name, self.graph(value, name) if isinstance(value, Body) else value)
 
     def graph(self, body: Body, title: str, output_names: list[str] | None = None) -> onnx.GraphProto:
         graph, local = onnx.GraphProto(name=title), dict[Wire, str]()
-        graph.input.extend(_value_info(self.name(wire), found) for wire, found in body.inputs)
+        graph.input.extend(_value_info(self.name(wire), wire, found) for wire, found in body.inputs)
         operations = _needed(body, set())
         made = {wire for operation in operations for wire in operation.outputs}
         for place, (wire, found) in enumerate(body.outputs):
@@ -113,23 +115,32 @@ class _Assembler:
             elif self.names.get(wire) != name:
                 self.names[copy := Wire(wire.dtype)] = name
                 operations.append(Operation("Identity", [wire], [copy], name))
-            graph.output.append(_value_info(name, found))
+            graph.output.append(_value_info(name, wire, found))
         for each in operations:
             inputs = [self.operand(wire, graph, local) for wire in each.inputs]
+            outputs = [self.name(wire, f"{each.name}/{each.op}") for wire in each.outputs]
+            if each.source is not None:
+                self.copy_in(graph, at_opset(each.source, self.opset).graph, inputs + outputs, each.name)
+                continue
             while inputs and not inputs[-1]:
                 inputs.pop()
             name = self.fresh(each.name or each.op, node=True)
-            outputs = [self.name(wire, f"{each.name}/{each.op}") for wire in each.outputs]
-            node = graph.node.add(op_type=each.op, input=inputs, output=outputs, name=name, domain=each.domain or None)
+            node = graph.node.add(op_type=each.op, input=inputs, output=outputs, name=name)
             node.attribute.extend(self.attribute(*item) for item in each.attributes.items())
         return graph
+
+    def copy_in(self, graph: onnx.GraphProto, source: onnx.GraphProto, operands: list[str], stem: str) -> None:
+        names = dict(zip((info.name for info in (*source.input, *source.output)), operands, strict=True))
+        copy = renamed(source, lambda name: names.get(name) or names.setdefault(name, self.fresh(name)))
+        for node in copy.node:
+            node.name = self.fresh(stem, node=True)
+        graph.node.extend(copy.node)
+        graph.initializer.extend(copy.initializer)
 
 
 def _assembled(source: Unfused, name: str) -> Exported:
     graph = source.graph
     shared = Shared({"": _opset(graph)})
-    if dynamic := [value for value in graph.inputs + graph.outputs if graph.type(value) == DYNAMIC]:
-        raise Refused([f"{value!r}: its type is not known before the run" for value in dynamic])
     writer, inputs = (
         Writer(shared),
         [(Wire(graph.type(value).dtype, value), graph.type(value)) for value in graph.inputs],
@@ -137,7 +148,7 @@ def _assembled(source: Unfused, name: str) -> Exported:
     results = write_graph(writer, source, [wire for wire, _ in inputs])
     body = Body(writer.operations, inputs, list(zip(results, map(graph.type, graph.outputs), strict=True)))
 
-    assembler = _Assembler({*graph.inputs, *graph.outputs})
+    assembler = _Assembler({*graph.inputs, *graph.outputs}, shared.opsets[""])
     assembler.names |= {wire: wire.name for wire, _ in inputs}
     opsets = [helper.make_opsetid(*entry) for entry in shared.opsets.items()]
     model = helper.make_model(

@@ -141,6 +141,17 @@ def in_onnx_terms(root: Scalar) -> Scalar:
     return rewrite(root, rule)
 
 
+def _is_nonzero(node: Scalar) -> bool:
+    return node.op == "const" and bool(node.constant)
+
+
+def _guarded_division(writer: Writer, op: str, value: Wire, divisor: Wire) -> Wire:
+    """A zero divisor gives 0 here, and an error or a crash in other runtimes. So they divide by 1 instead."""
+    is_zero = writer.cast(writer.op("Equal", divisor, writer.literal(0, divisor.dtype), dtype=BOOL), divisor.dtype)
+    result = writer.op(_OPERATORS[op], value, writer.op("Add", divisor, is_zero), **_ATTRIBUTES.get(op, {}))
+    return writer.op("Sub", result, writer.op("Mul", result, is_zero)) if op == "div" else result
+
+
 def elementwise(writer: Writer, node: Scalar, operands: Sequence[Wire]) -> Wire:
     """One node of a body, on operands that broadcast."""
     if node.op == "const":
@@ -154,6 +165,8 @@ def elementwise(writer: Writer, node: Scalar, operands: Sequence[Wire]) -> Wire:
         raise NoForm(f"it uses {node.op}")
     if node.op == "max" and is_float(node.dtype) and node.args[1] is const(0, node.dtype):
         return writer.op("Relu", operands[0])
+    if node.op in ("div", "mod", "rem") and is_integer(node.dtype) and not _is_nonzero(node.args[1]):
+        return _guarded_division(writer, node.op, *operands)
     bitwise = "Bitwise" * (node.op in _LOGIC and node.dtype != BOOL)
     return writer.op(bitwise + _OPERATORS[node.op], *operands, dtype=node.dtype, **_ATTRIBUTES.get(node.op, {}))
 

@@ -31,6 +31,7 @@ class Wire:
     dtype: DType
     name: str = ""
     constant: Constant | None = None
+    declared: onnx.TypeProto | None = None  # what the source model says of a value whose type is dynamic here
 
 
 @dataclass(eq=False)
@@ -40,7 +41,7 @@ class Operation:
     outputs: Sequence[Wire]
     name: str
     attributes: dict[str, Any] = field(default_factory=dict)
-    domain: str = ""
+    source: onnx.ModelProto | None = None  # a model to copy in, with these inputs and outputs
 
 
 @dataclass(eq=False)
