@@ -71,12 +71,12 @@ def surprise(name, target, found):
     return f"{name}: {found[:400] if found else 'passes now; take it out of node_failures.toml'}"
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("target")
     parser.add_argument("words", nargs="*")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="run one test in N")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     names = [name for name in cases() if any(word in name for word in options.words or [""])][:: options.every]
     passed = surprises = 0
     for name in names:

@@ -10,7 +10,10 @@ def awkward(dtype, *shape):
     if np.dtype(dtype).kind == "f":
         values, special = normal(*shape).round(1).astype(dtype), [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0]
     else:
-        values, special = (normal(*shape) * 9).astype(np.int64).astype(dtype), [np.iinfo(dtype).min, np.iinfo(dtype).max]
+        values, special = (
+            (normal(*shape) * 9).astype(np.int64).astype(dtype),
+            [np.iinfo(dtype).min, np.iinfo(dtype).max],
+        )
     values.flat[np.random.default_rng(0).choice(values.size, 2 * len(special), replace=False)] = special * 2
     return values
 

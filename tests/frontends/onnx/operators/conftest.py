@@ -1,7 +1,6 @@
 from functools import partial
 
 import pytest
-
 from single_node import check_node
 
 

@@ -2,8 +2,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 from onnx import helper, numpy_helper
-
 from single_node import Fed, fed
+
 from support import normal
 
 EXTREMES = np.float32([0, -0.0, 1e-30, -1e-30, 0.3, -0.3, 1, -1, 3, -3, 20, -20, 100, -100, 1e30, -1e30])

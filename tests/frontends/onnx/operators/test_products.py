@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
+from single_node import Fed, fed, node_model
 
 import workbench as wb
-from single_node import Fed, fed, node_model
 from support import MACHINE, normal
 
 

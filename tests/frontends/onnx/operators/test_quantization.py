@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
 from onnx.reference import ReferenceEvaluator
+from single_node import Fed, fed, node_model
 from tokenizers import Tokenizer
 
 import workbench as wb
-from single_node import Fed, fed, node_model
 from support import MACHINE, normal, relative_error, run_onnxruntime
 from workbench.frontends.onnx.operators.packed import FORMATS
 
@@ -27,7 +27,9 @@ def test_scales_by_axis_and_by_block(check):
     check("DequantizeLinear", Fed(codes(3, 7, dtype=np.int32)), np.float32(0.3), opset=10)
 
 
-@pytest.mark.parametrize("x", [normal(4, 9), abs(normal(7)), np.zeros(3, np.float32)], ids=["signed", "positive", "zero"])
+@pytest.mark.parametrize(
+    "x", [normal(4, 9), abs(normal(7)), np.zeros(3, np.float32)], ids=["signed", "positive", "zero"]
+)
 def test_dynamic_quantize(check, x):
     check("DynamicQuantizeLinear", Fed(x), outputs=3)
 

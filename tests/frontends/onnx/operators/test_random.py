@@ -2,9 +2,9 @@ import math
 
 import numpy as np
 import pytest
+from single_node import Fed, fed, run_node
 
 import workbench as wb
-from single_node import Fed, fed, run_node
 from support import MACHINE, onnx_model
 
 COUNT = 20_000

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-
 from single_node import Fed, fed
+
 from support import normal
 
 REDUCTIONS = ["Sum", "Mean", "Prod", "Min", "Max", "L1", "L2", "SumSquare", "LogSum", "LogSumExp"]

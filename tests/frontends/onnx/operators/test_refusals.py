@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from single_node import Fed, fed, run_node
 
 import workbench as wb
-from single_node import Fed, fed, run_node
 from support import normal
 
 IMAGE = fed(2, 3, 4, 5)
@@ -29,7 +29,12 @@ IMAGE = fed(2, 3, 4, 5)
         ("QuantizeLinear", [IMAGE, normal(2)], {}, "scale or zero point"),
         ("ScatterND", [IMAGE, np.int64([[0]]), fed(1, 3, 4, 4)], {}, "updates"),
         ("Gemm", [fed(2, 3), fed(3, 1), fed(2, 4)], {}, "with C added"),
-        ("DequantizePacked", [np.zeros(66, np.uint8)], {"format": "gguf:iq2_xxs", "shape": [256], "opset": 29}, "format"),
+        (
+            "DequantizePacked",
+            [np.zeros(66, np.uint8)],
+            {"format": "gguf:iq2_xxs", "shape": [256], "opset": 29},
+            "format",
+        ),
     ],
 )
 def test_malformed_nodes(op, inputs, attributes, message, symbolic):

@@ -2,7 +2,6 @@ import itertools
 
 import numpy as np
 import pytest
-
 from single_node import Fed, fed
 
 COORDINATES = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]

@@ -2,8 +2,8 @@ import itertools
 
 import numpy as np
 import pytest
-
 from single_node import Fed, fed, run_node
+
 from support import normal
 
 IMAGES = fed(2, 3, 9, 11)
@@ -11,7 +11,8 @@ BOXES = np.float32([[0, 0, 10, 8], [2.3, 1.1, 4.2, 7.7], [-20, -13, 40, 30], [5,
 
 
 @pytest.mark.parametrize(
-    ("mode", "padding", "corners"), list(itertools.product(["linear", "nearest", "cubic"], ["zeros", "border", "reflection"], [0, 1]))
+    ("mode", "padding", "corners"),
+    list(itertools.product(["linear", "nearest", "cubic"], ["zeros", "border", "reflection"], [0, 1])),
 )
 def test_grid_sample(check, mode, padding, corners):
     check("GridSample", IMAGES, fed(2, 4, 5, 2, scale=1.5), mode=mode, padding_mode=padding, align_corners=corners)

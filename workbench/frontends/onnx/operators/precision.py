@@ -4,10 +4,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-import numpy as np
-from onnx import helper
-
-from workbench.errors import ModelError
+from workbench.frontends.onnx import declared
 from workbench.ir import DType
 from workbench.ir.types import FLOAT32, FLOAT64, is_float
 from workbench.ops import Tensor
@@ -15,10 +12,7 @@ from workbench.ops import Tensor
 
 def dtype_of(code: int | None, default: DType = FLOAT32) -> DType:
     """The element type that an attribute names, or `default` if it is unset."""
-    try:
-        return np.dtype(helper.tensor_dtype_to_np_dtype(code)) if code else default
-    except KeyError:
-        raise ModelError(f"there is no element type {code}") from None
+    return declared.dtype_of(code) if code else default
 
 
 def is_narrow_float(dtype: DType) -> bool:

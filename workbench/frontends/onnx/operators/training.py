@@ -25,7 +25,12 @@ def _for_each_weight(step: Callable[..., Sequence[Tensor]], tensors: Sequence[Te
 
 @lowers("Adagrad", domain=_DOMAIN)
 def adagrad(
-    rate: Tensor, count: Tensor, *tensors: Tensor, decay_factor: float = 0.0, epsilon: float = 1e-6, norm_coefficient: float = 0.0
+    rate: Tensor,
+    count: Tensor,
+    *tensors: Tensor,
+    decay_factor: float = 0.0,
+    epsilon: float = 1e-6,
+    norm_coefficient: float = 0.0,
 ) -> list[Tensor]:
     decayed = rate / (1 + count.cast(rate.dtype) * decay_factor)
 
