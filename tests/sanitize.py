@@ -20,7 +20,7 @@ import numpy as np
 from support import build
 from workbench.backends.cpu import segment
 from workbench.backends.memory import ALIGNMENT
-from workbench.ir.scalar import as_scalar, checked
+from workbench.ir.scalar import checked
 from workbench.ops import tabulate
 
 _INSIDE = "WORKBENCH_SANITIZING"
@@ -58,10 +58,10 @@ def isolate_values():
 def overrun():
     """Read one element past an intermediate value."""
 
-    def element(index, values):
-        return values[checked(as_scalar(index[0]) + 1, 6)]
+    def element(index, values, places):
+        return values[checked(places[index], 6)]
 
-    ws = build(lambda x: tabulate("overrun", [5], element, x + 1.0), x=[5])
+    ws = build(lambda x, at: tabulate("overrun", [1], element, x + 1.0, at), x=[5], at=np.int64([5]))
     ws.compile("cpu", threads=1)({"x": np.zeros(5, np.float32)})
 
 

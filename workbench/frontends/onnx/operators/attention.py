@@ -6,7 +6,7 @@ from workbench.errors import ModelError
 from workbench.frontends.onnx.operators.checks import one_of, require, require_rank, require_shape
 from workbench.frontends.onnx.operators.precision import dtype_of, is_narrow_float, widened
 from workbench.frontends.onnx.registry import lowers
-from workbench.ir import Buffer, DType, Int, Scalar
+from workbench.ir import Buffer, DType, Int, Scalar, Shape
 from workbench.ir.scalar import all_of, apply, as_scalar, const, inside, select
 from workbench.ir.types import BOOL, FLOAT64
 from workbench.ops import Gather, Softmax, Tensor, concat, pointwise, tabulate, with_item
@@ -42,7 +42,8 @@ def _bias(
     queries: Tensor, keys: Int, mask: Tensor | None, lengths: Tensor | None, past: Int, left: int, right: int
 ) -> Tensor:
     """What is added to the scores: the mask, and -inf outside the window and past the valid keys."""
-    dtype, shapes = queries.dtype, [(1 if lengths is None else queries.shape[0], 1, queries.shape[2], keys)]
+    dtype = queries.dtype
+    shapes: list[Shape] = [(1 if lengths is None else queries.shape[0], 1, queries.shape[2], keys)]
     require_shape(lengths, "nonpad_kv_seqlen", queries.shape[:1])
     if mask is not None:
         require_rank(mask, "attn_mask", 1, 4)

@@ -1,4 +1,4 @@
-"""Weights in GGUF's block formats. Each format is a formula for element `i` of a block, so it decodes where it is read."""
+"""Weights in GGUF's block formats. Each is a formula for element `i` of a block, which fuses like any other."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
