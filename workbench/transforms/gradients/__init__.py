@@ -1,5 +1,6 @@
 """Reverse-mode differentiation of a graph."""
 
-from workbench.transforms.gradients.reverse import Reversed, differentiate, reverse
+from workbench.transforms.gradients.recompute import RecomputeActivation
+from workbench.transforms.gradients.reverse import differentiate
 
-__all__ = ["Reversed", "differentiate", "reverse"]
+__all__ = ["RecomputeActivation", "differentiate"]

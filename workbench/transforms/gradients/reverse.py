@@ -1,7 +1,7 @@
 """Adding a backward pass to a graph."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,11 +10,12 @@ from workbench.ir import Graph, GraphBuilder, Node, Origin, Stored
 from workbench.ir.graph import close_match
 from workbench.ir.scalar import const
 from workbench.ir.types import is_float
-from workbench.ops import Copy, Fill
+from workbench.ops import Copy, Fill, Pointwise
 from workbench.transforms.base import Keeps, Transform
 from workbench.transforms.gradients.derived import derive
 from workbench.transforms.gradients.maps import value_of
 from workbench.transforms.gradients.rules import RULES
+from workbench.transforms.gradients.scalars import is_detached
 from workbench.transforms.gradients.tape import BACKWARD, Tape
 from workbench.transforms.gradients.weights import as_parameters
 
@@ -34,7 +35,7 @@ def dependents(graph: Graph, sources: Iterable[str]) -> set[str]:
     """The sources, and the floating-point values that are computed from them without passing through an integer."""
     found = set(sources)
     for node in graph.nodes.values():
-        if not found.isdisjoint(node.inputs):
+        if not found.isdisjoint(node.inputs) and not (isinstance(node.op, Pointwise) and is_detached(node.op.formula)):
             found.update(value for value in node.outputs if is_float(graph.type(value).dtype))
     return found
 
@@ -65,11 +66,22 @@ def _pass_back(tape: Tape, node: Node) -> None:
         raise NotApplicable(f"the node {node.name} ({node.label}) cannot be differentiated: {error}") from None
 
 
+def _without_overwriting(graph: Graph) -> Graph:
+    """The backward pass may read an operand long after its node has run."""
+    builder = GraphBuilder(graph)
+    for node in graph.nodes.values():
+        if (schedule := node.kernel.schedule) and schedule.in_place:
+            kernel = replace(node.kernel, schedule=replace(schedule, in_place=None))
+            builder.update(node, op=kernel, kernel=kernel)
+    return builder.finish()
+
+
 def reverse(graph: Graph, of: Sequence[str], wrt: Sequence[str], *, scalars_too: bool = False) -> Reversed:
     """The graph, with a cotangent input for each of `of` and a gradient output for each of `wrt`.
 
     A scalar's cotangent is 1, unless it is asked for with `scalars_too`.
     """
+    graph = _without_overwriting(graph)
     builder = GraphBuilder(graph)
     tape, cotangents, gradients = Tape(builder, dependents(graph, wrt)), {}, {}
     names = {name: builder.fresh_value(f"{name}_grad") for name in wrt}
@@ -129,10 +141,8 @@ def differentiate(
     builder.outputs = list(of)
     for name in wrt:
         if (gradient := found.gradients.get(name)) is None:
-            zeros = Fill(const(0, (each := known[name].type(name)).dtype), each.shape)
-            gradient = builder.add(zeros, [], [builder.fresh_value(f"{name}_grad")], name=f"{BACKWARD}/{name}").outputs[
-                0
-            ]
+            gradient, wanted = builder.fresh_value(f"{name}_grad"), known[name].type(name)
+            builder.add(Fill(const(0, wanted.dtype), wanted.shape), [], [gradient], name=f"{BACKWARD}/{name}")
         builder.outputs.append(gradient)
     builder.prune(graph.outputs)
     return builder.finish()

@@ -4,18 +4,37 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from workbench.errors import NotApplicable
 from workbench.ir import Scalar
-from workbench.ir.scalar import TRUE, all_of, apply, conjuncts, select, walk
+from workbench.ir.scalar import TRUE, all_of, apply, conjuncts, loads, select, walk
 from workbench.ir.simplify import simplify
 from workbench.ir.types import is_float
 
 _STEPS = ("floor", "ceil", "round", "floordiv")
+_FINITE_SLOPES = ("add", "sub", "mul", "fma", "neg", "abs", "cast", "erf", "tanh", "sin", "cos", "atan")
 
 
-def times(cotangent: Scalar, factor: Scalar) -> Scalar:
-    """A product in which a cotangent of zero wins over a factor that has overflowed or is NaN."""
-    return select(cotangent.eq(0), 0, cotangent * factor)
+def _forgiven(cotangent: Scalar, share: Scalar) -> Scalar:
+    """A cotangent of zero wins over an infinite or undefined slope.
+
+    So `where(x > 0, sqrt(x), 0)` has a gradient, and so has `1 / (1 + exp(-x))` where the exponential overflows.
+    """
+    return select(cotangent.eq(0) & share.ne(share), 0, share)
+
+
+def times(cotangent: Scalar, slope: Scalar) -> Scalar:
+    return _forgiven(cotangent, cotangent * slope)
+
+
+def detached(value: Scalar) -> Scalar:
+    """The same number, without a slope. The detour through its bits costs nothing, and survives fusion."""
+    return value.bitcast(np.dtype(f"u{value.dtype.itemsize}")).bitcast(value.dtype)
+
+
+def is_detached(value: Scalar) -> bool:
+    return value.op == "bitcast" and value.args[0].op == "bitcast" and value.args[0].args[0].dtype == value.dtype
 
 
 def _power_by_base(g: Scalar, base: Scalar, exponent: Scalar) -> Scalar:
@@ -23,10 +42,6 @@ def _power_by_base(g: Scalar, base: Scalar, exponent: Scalar) -> Scalar:
     if lower.op == "const" and lower.constant in (1, 2):
         return g * exponent * (base if lower.constant == 1 else base * base)
     return select(exponent.eq(0), 0, g * exponent * apply("pow", base, lower))
-
-
-def _root(x: Scalar) -> Scalar:
-    return apply("sqrt", x)
 
 
 # From the cotangent g, the result y and the operands, to the cotangent of each operand.
@@ -44,10 +59,9 @@ PARTIALS: dict[str, Callable[..., tuple[Scalar, ...]]] = {
     "cast": lambda g, y, x: (g.cast(x.dtype),),
     "sqrt": lambda g, y, x: (g * 0.5 / y,),
     "cbrt": lambda g, y, x: (g / (3 * y * y),),
-    # In 1 / (1 + exp(-x)) the exponential overflows where nothing depends on it any more.
-    "exp": lambda g, y, x: (times(g, y),),
-    "exp2": lambda g, y, x: (times(g, y) * math.log(2),),
-    "expm1": lambda g, y, x: (times(g, apply("exp", x)),),
+    "exp": lambda g, y, x: (g * y,),
+    "exp2": lambda g, y, x: (g * y * math.log(2),),
+    "expm1": lambda g, y, x: (g * apply("exp", x),),
     "erf": lambda g, y, x: (g * (2 / math.sqrt(math.pi)) * apply("exp", -(x * x)),),
     "log": lambda g, y, x: (g / x,),
     "log2": lambda g, y, x: (g / (x * math.log(2)),),
@@ -56,14 +70,14 @@ PARTIALS: dict[str, Callable[..., tuple[Scalar, ...]]] = {
     "sin": lambda g, y, x: (g * apply("cos", x),),
     "cos": lambda g, y, x: (-g * apply("sin", x),),
     "tan": lambda g, y, x: (g * (1 + y * y),),
-    "asin": lambda g, y, x: (g / _root((1 - x) * (1 + x)),),
-    "acos": lambda g, y, x: (-g / _root((1 - x) * (1 + x)),),
+    "asin": lambda g, y, x: (g / apply("sqrt", (1 - x) * (1 + x)),),
+    "acos": lambda g, y, x: (-g / apply("sqrt", (1 - x) * (1 + x)),),
     "atan": lambda g, y, x: (g / (1 + x * x),),
     "sinh": lambda g, y, x: (g * apply("cosh", x),),
     "cosh": lambda g, y, x: (g * apply("sinh", x),),
     "tanh": lambda g, y, x: (g * (1 - y * y),),
-    "asinh": lambda g, y, x: (g / _root(x * x + 1),),
-    "acosh": lambda g, y, x: (g / _root((x - 1) * (x + 1)),),
+    "asinh": lambda g, y, x: (g / apply("sqrt", x * x + 1),),
+    "acosh": lambda g, y, x: (g / apply("sqrt", (x - 1) * (x + 1)),),
     "atanh": lambda g, y, x: (g / ((1 - x) * (1 + x)),),
     "atan2": lambda g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b)),
     "hypot": lambda g, y, a, b: (g * a / y, g * b / y),
@@ -112,8 +126,10 @@ def _passed_on(node: Scalar, g: Cotangent, smooth: set[Scalar]) -> Iterator[tupl
         yield from _extreme(node, g, smooth)
     elif node.op in PARTIALS:
         partials = PARTIALS[node.op](g.value, node, *node.args)
-        yield from ((arg, Cotangent(partial, g.condition)) for arg, partial in zip(node.args, partials, strict=True))
-    elif node.op not in _STEPS:
+        finite = node.op in _FINITE_SLOPES or (node.op == "div" and not loads(node.args[1]))
+        for arg, partial in zip(node.args, partials, strict=True):
+            yield arg, Cotangent(partial if finite else _forgiven(g.value, partial), g.condition)
+    elif node.op not in _STEPS and not is_detached(node):
         what = {"bitcast": "makes a number from its bits", "item": "repeats a step until a condition holds"}
         raise NotApplicable(f"it {what.get(node.op, f'uses {node.op}')}")
 

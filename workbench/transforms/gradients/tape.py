@@ -11,6 +11,7 @@ from workbench.transforms.gradients.maps import Maps, value_of
 Shares: TypeAlias = Iterable[tuple[Buffer, Buffer]]  # an operand, and one term of its cotangent
 
 BACKWARD = "backward"  # the outermost scope of every node of a backward pass
+RECOMPUTED = "recomputed"  # the next scope, for the forward nodes that it runs again
 
 
 def backward_origins(node: Node, *scope: str) -> tuple[Origin, ...]:
@@ -20,6 +21,10 @@ def backward_origins(node: Node, *scope: str) -> tuple[Origin, ...]:
 
 def is_backward(node: Node) -> bool:
     return any(origin.scope[:1] == (BACKWARD,) for origin in node.origins)
+
+
+def is_recomputed(node: Node) -> bool:
+    return any(origin.scope[:2] == (BACKWARD, RECOMPUTED) for origin in node.origins)
 
 
 class Tape:
