@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support import build, normal
+import workbench as wb
+from support import MACHINE, build, normal, onnx_model
 from workbench.analysis.footprint import Access, footprint
 from workbench.ir import Axis, Buffer, Loop, Nest, Schedule, Symbol
 from workbench.ir.integers import evaluate
@@ -89,7 +90,6 @@ def test_traffic_formulas_follow_a_batch_whose_typical_size_is_one():
 
 
 def test_layers_and_sources_add_up_to_the_whole():
-    import workbench as wb
 
     ws = wb.example("encoder", machine="avx512-2core")
     ws.optimize("cpu")
@@ -98,3 +98,13 @@ def test_layers_and_sources_add_up_to_the_whole():
     for parts in (cost.by_layer(), cost.by_source()):
         assert sum(part.bytes for part in parts.values()) == cost.bytes
         assert sum(part.flops for part in parts.values()) == cost.flops
+
+
+def test_a_loop_costs_its_body_for_each_trip():
+    text = """g (float[1000] x) => (float[1000] y) {
+        y = Loop(trips, "", x) <body = b (int64 i, bool go, float[1000] v) => (bool more, float[1000] w) {
+            more = Identity(go)
+            w = Exp(v)
+        }>
+    }"""
+    assert wb.load(onnx_model(text, trips=np.int64(7)), machine=MACHINE).cost().flops == 7000

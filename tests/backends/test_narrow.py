@@ -53,6 +53,12 @@ def test_four_bit_integers_wrap(dtype):
     assert_runs_to(ws, {"x": x}, {"y0": x.astype(dtype), "y1": x.astype(dtype).astype(np.float32)})
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_float_that_four_bits_cannot_hold():
+    x = np.float32([-9, -8.5, 7.9, 8, 20, np.nan])
+    assert_runs_to(build(lambda x: x.cast(ml_dtypes.int4), x=[6]), {"x": x}, {"y": x.astype(ml_dtypes.int4)})
+
+
 def test_float16_arithmetic_rounds_each_step_and_products_accumulate_wide():
     a, b = normal(7, 3000, dtype=np.float16), normal(3000, 19, dtype=np.float16)
     ws = build(lambda a, b: (a * a - a, a @ b), a=(np.float16, a.shape), b=(np.float16, b.shape))

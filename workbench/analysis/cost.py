@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -14,10 +14,11 @@ from workbench.analysis.machine import Setting, lanes_for
 from workbench.analysis.planner import schedule_cycles, schedule_for
 from workbench.analysis.traffic import TrafficModel
 from workbench.analysis.work import count_depth, count_flops
-from workbench.ir import Graph, GraphView, Int, Kernel, Layout, Node, Value
+from workbench.ir import Graph, GraphView, Int, Kernel, Layout, Node, Value, regions
 from workbench.ir.integers import evaluate, product, total
 from workbench.units import counted, format_bytes, format_flops, format_seconds
 
+_UNKNOWN_SIZE, _UNKNOWN_TRIPS = 128, 16
 _DRIVER_SECONDS = 2e-5  # leaving native code for a node that Python runs, and coming back
 
 
@@ -41,10 +42,11 @@ class NodeCost:
     kernel: Kernel = field(repr=False)
     layouts: tuple[Layout, ...] = field(repr=False)
     setting: Setting = field(repr=False)
+    body_bytes: int = 0  # within an If, by its dearer branch, or within all the trips of a Loop
 
     @property
     def bytes(self) -> int:
-        return sum(self.operand_bytes)
+        return sum(self.operand_bytes) + self.body_bytes
 
     @property
     def intensity(self) -> float:
@@ -132,7 +134,38 @@ def _kernel_cost(kernel: Kernel, layouts: tuple[Layout, ...], weights: tuple[boo
 
 def node_cost(graph: GraphView, node: Node, setting: Setting) -> NodeCost:
     weights = tuple(value in graph.constants or value in graph.defaults for value in node.inputs)
-    return _kernel_cost(node.kernel, graph.layouts(node), weights, setting)
+    own = _kernel_cost(node.kernel, graph.layouts(node), weights, setting)
+    if not node.subgraphs:
+        return own
+    body = max((_body_cost(each, setting) for each in node.subgraphs.values()), key=lambda cost: cost.seconds)
+    trips = _trips(graph, node, setting) if isinstance(node.op, regions.Loop) else 1
+    count = evaluate(trips, setting.sizes)
+    return replace(
+        own,
+        body_bytes=count * body.bytes,
+        flops=count * body.flops,
+        seconds=own.seconds + count * (body.seconds + _DRIVER_SECONDS),
+        bound_seconds=count * sum(each.bound_seconds for each in body.nodes.values()),
+        bytes_formula=own.bytes_formula + trips * body.bytes_formula,
+        flops_formula=trips * body.flops_formula,
+    )
+
+
+@lru_cache(maxsize=1 << 8)
+def _body_cost(body: Graph, setting: Setting) -> "Cost":
+    own_sizes = {symbol.name: _UNKNOWN_SIZE for symbol in body.symbols}
+    return Cost(body, Setting.of({**own_sizes, **setting.sizes}, setting.machine))
+
+
+def _trips(graph: GraphView, loop: Node, setting: Setting) -> Int:
+    """The most that a loop may take, if the graph says so, and it is not just a huge number that means no limit."""
+    limit, producer = loop.inputs[0], graph.producer(loop.inputs[0])
+    trips: Int | None = None
+    if limit in graph.constants:
+        trips = int(graph.constants[limit].array().item())
+    elif producer and producer.kernel.is_view and not producer.inputs:
+        trips = producer.kernel.stages[0].stores[0].value.integer
+    return trips if trips is not None and 0 <= evaluate(trips, setting.sizes) < 1 << 31 else _UNKNOWN_TRIPS
 
 
 @lru_cache(maxsize=1 << 12)

@@ -10,7 +10,7 @@ import numpy as np
 
 from workbench.ir import DType, Scalar
 from workbench.ir.scalar import const, select
-from workbench.ir.types import FLOAT32, FLOAT64, INT32, INT64, is_float
+from workbench.ir.types import FLOAT32, FLOAT64, INT32, is_float
 
 _MANTISSA_BITS, _BIAS = 23, 127  # of float32
 
@@ -77,7 +77,10 @@ def decoded(x: Scalar) -> Scalar:
 
 def encoded(x: Scalar, dtype: DType) -> Scalar:
     if not is_float(dtype):
-        code = x.cast(INT64).cast(INT32) & ((1 << ml_dtypes.iinfo(dtype).bits) - 1)
+        info = ml_dtypes.iinfo(dtype)
+        if is_float(x.dtype):  # integers wrap, but ml_dtypes makes 0 of a float that does not fit
+            x = select((x > int(info.min) - 1) & (x < int(info.max) + 1), x, 0)
+        code = x.cast(INT32) & ((1 << info.bits) - 1)
     elif dtype == _POWERS_OF_TWO:
         value = _to_float32(x)
         exponent = (value.bitcast(INT32) + (1 << (_MANTISSA_BITS - 1))) >> _MANTISSA_BITS
