@@ -3,7 +3,17 @@
 from workbench import transforms
 from workbench.errors import WorkbenchError
 from workbench.examples import example
+from workbench.frontends.numpy import TraceError, iterate, loop
+from workbench.frontends.numpy import map_indices as map  # noqa: F401
+from workbench.frontends.numpy import reduce_indices as reduce
 from workbench.loading import load
+from workbench.tracing import jit, trace
 from workbench.workspace import Workspace
 
-__all__ = ["WorkbenchError", "Workspace", "example", "load", "transforms"]
+open = Workspace.open
+
+# `map` and `open` are left out, so that `import *` hides no builtin.
+__all__ = [
+    "TraceError", "WorkbenchError", "Workspace", "example", "iterate", "jit", "load", "loop", "reduce", "trace",
+    "transforms",
+]  # fmt: skip

@@ -39,7 +39,6 @@ class Update:
 
     argument: str
     output: str
-    through_reshape: bool = False  # which NumPy does only to a contiguous array
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,7 @@ class Signature:
     parameters: tuple[Parameter, ...]
     result: Slot  # a leaf that names an input is that argument itself
     updates: tuple[Update, ...] = ()
+    contiguous: tuple[str, ...] = ()  # arguments whose strides decide whether a reshape that is written to is a view
 
     def wrap(self, program: Program) -> TracedProgram:
         return TracedProgram(program, self)
@@ -56,9 +56,9 @@ class Signature:
         found: Arrays = {}
         for parameter, value in self._bound(args, kwargs):
             _collect(graph, parameter.name, parameter.slot, value, found)
-        for update in self.updates:
-            if update.through_reshape and not found[update.argument].flags.c_contiguous:
-                raise InputError(f"{update.argument!r} is reshaped and written to, so it must be C-contiguous")
+        for name in self.contiguous:
+            if not found[name].flags.c_contiguous:
+                raise InputError(f"{name!r} must be C-contiguous, as it was when traced: a reshape is written to")
         return found
 
     @cached_property
@@ -145,11 +145,14 @@ def _has_own_elements(array: np.ndarray) -> bool:
 def _can_overwrite(graph: Graph, update: Update) -> bool:
     """Whether the output may be computed straight into the argument's memory: nothing needs what it replaces."""
     writer = graph.producer(update.output)
-    if writer is None or update.argument in graph.outputs:
+    if writer is None or writer.kernel.is_opaque or update.argument in graph.outputs:
         return False
     names = list(graph.nodes)
     later = set(names[names.index(writer.name) + 1 :])
     if any(reader.name in later for reader in graph.readers(update.argument)):
+        return False
+    # An operator that the driver runs may hand its operand on under another name.
+    if any(reader.kernel.is_opaque for reader in graph.readers(update.argument)):
         return False
     return update.argument not in writer.inputs or _reads_only_where_it_writes(writer, update.argument)
 
@@ -178,8 +181,8 @@ class TracedProgram(Program):
     def source(self) -> str:
         return self.program.source
 
-    def run(self, inputs: Arrays, timeline: np.ndarray | None = None) -> Arrays:
-        return self.program.run(inputs, timeline)
+    def run(self, inputs: Arrays, timeline: np.ndarray | None = None, into: Arrays | None = None) -> Arrays:
+        return self.program.run(inputs, timeline, into)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and not kwargs and type(args[0]) is not np.ndarray and self._is_feed(args[0]):
@@ -197,8 +200,9 @@ class TracedProgram(Program):
         for update in self.signature.updates:
             check_writable(update.argument, arguments)
         inputs = {name: _packed(arguments[name]) for name in self.graph.inputs}
+        into = {update.output: inputs[update.argument] for update in self._in_place}
         try:
-            outputs = self.program.run(inputs, None)
+            outputs = self.program.run(inputs, None, into)
         except MemoryError as error:
             raise InputError(f"these inputs need more memory than there is: {error}") from error
         for update in self.signature.updates:

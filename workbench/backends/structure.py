@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import uuid
 import weakref
-from collections import namedtuple
+from collections import OrderedDict, namedtuple
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache
@@ -58,7 +58,7 @@ def contents(value: Any) -> tuple[str, dict[Any, Any]] | None:
     kind = type(value)
     if kind in (tuple, list):
         return kind.__name__, dict(enumerate(value))
-    if kind is dict:
+    if kind in (dict, OrderedDict):
         return "dict", value
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
         return kind.__name__, value._asdict()

@@ -1,0 +1,126 @@
+"""Arrays that a traced function makes for itself.
+
+`np.zeros(n)` has no operand through which NumPy could tell the tracer, and a real array cannot be assigned traced
+values. So while any function is being traced, NumPy's constructors are wrapped. A wrapper acts only when the user's
+own code calls it within a trace; in every other thread, and for every library, it is the original.
+"""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from workbench.frontends.numpy.array import TracedArray, as_array, cast, run_now
+from workbench.frontends.numpy.dispatch import Traced, dispatch, leaves, refuse
+from workbench.frontends.numpy.functions.views import contiguous
+from workbench.frontends.numpy.recorder import active
+from workbench.frontends.numpy.source import TraceError, is_users_frame
+
+_FROM_SIZES = "zeros ones eye identity tri indices arange logspace geomspace fromiter hanning hamming blackman"
+
+
+def _is_traced(*values: Any) -> bool:
+    return any(isinstance(each, Traced) for each in leaves(values))
+
+
+def _from_sizes(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def real(value: Any) -> Any:
+        if isinstance(value, Traced):
+            return value.value(f"np.{original.__name__}", "sizes must follow from shapes and integer arguments")
+        return value
+
+    return run_now(original, tuple(map(real, args)), {name: real(value) for name, value in kwargs.items()})
+
+
+def _empty(original: Any, *args: Any, **kwargs: Any) -> Any:
+    return _from_sizes(_ORIGINALS["zeros"], *args, **kwargs)
+
+
+def _full(original: Any, shape: Any, fill_value: Any, dtype: Any = None, **options: Any) -> Any:
+    if not _is_traced(fill_value):
+        return _from_sizes(original, shape, fill_value, dtype, **options)
+    result = _empty(original, shape, dtype or as_array(fill_value).dtype, **options)
+    result[...] = fill_value
+    return result
+
+
+def _linspace(original: Any, *args: Any, **kwargs: Any) -> Any:
+    return dispatch(original, *args, **kwargs) if _is_traced(args) else run_now(original, args, kwargs)
+
+
+def _converted(original: Any, value: Any, dtype: Any = None, **options: Any) -> Any:
+    """`np.array`, `np.asarray` and their relatives."""
+    if not _is_traced(value):
+        return run_now(original, (value, dtype), options)
+    if isinstance(value, Traced) and not isinstance(value, TracedArray):
+        return value if dtype is None else value.astype(dtype)
+    array = as_array(value, dtype)
+    if array.known is not None and (array.dtype.kind not in "biuf" or np.dtype(dtype).kind not in "biuf"):
+        return run_now(original, (array, dtype), options)
+    result = cast(array, dtype or array.dtype)
+    order = {"ascontiguousarray": "C", "asfortranarray": "F"}.get(original.__name__, options.get("order"))
+    if array.form != "array" or options.get("copy", original.__name__ == "array"):
+        result = result.snapshot()
+    if result is not array:
+        result.storage.row_major = order == "C" or (order != "F" and array.in_row_major_order)
+    elif order in ("C", "F"):
+        result = contiguous(array) if order == "C" else contiguous(array.T).T
+    rank = options.get("ndmin", int(original.__name__ in ("ascontiguousarray", "asfortranarray")))
+    return result[(*[None] * (rank - result.ndim), ...)] if rank > result.ndim else result
+
+
+def _default_rng(original: Any, seed: Any = None) -> Any:
+    if seed is None:
+        refuse(TraceError("these random numbers would be the same in every call; draw them outside, and pass them in"))
+    return original(seed)
+
+
+_REPLACEMENTS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(_FROM_SIZES.split(), _from_sizes),
+    **dict.fromkeys(("array", "asarray", "asanyarray", "ascontiguousarray", "asfortranarray"), _converted),
+    "empty": _empty,
+    "full": _full,
+    "linspace": _linspace,
+    "default_rng": _default_rng,
+}
+
+
+def _home(name: str) -> Any:
+    return np.random if name == "default_rng" else np
+
+
+def _wrapper(original: Any, replacement: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def constructor(*args: Any, **kwargs: Any) -> Any:
+        graph = active()
+        if graph is None or not is_users_frame(sys._getframe(1), graph.session.package):
+            return original(*args, **kwargs)
+        return replacement(original, *args, **kwargs)
+
+    return constructor
+
+
+_ORIGINALS = {name: getattr(_home(name), name) for name in _REPLACEMENTS}
+_WRAPPERS = {name: _wrapper(_ORIGINALS[name], replacement) for name, replacement in _REPLACEMENTS.items()}
+WRAPPER_BY_ID = {id(_ORIGINALS[name]): wrapper for name, wrapper in _WRAPPERS.items()}
+
+_lock = threading.Lock()
+_displaced: list[dict[str, Any]] = []  # for each trace in progress, what it found in NumPy
+
+
+@contextmanager
+def constructors_wrapped() -> Iterator[None]:
+    with _lock:
+        _displaced.append({name: getattr(_home(name), name) for name in _WRAPPERS})
+        for name, wrapper in _WRAPPERS.items():
+            setattr(_home(name), name, wrapper)
+    try:
+        yield
+    finally:
+        with _lock:
+            for name, function in _displaced.pop().items():
+                setattr(_home(name), name, function)
