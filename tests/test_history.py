@@ -2,8 +2,9 @@ import pytest
 
 import workbench as wb
 from support import build
-from workbench.history import History, Step
+from workbench.history import History
 from workbench.transforms import Expand
+from workbench.tuning.optimizing import Step
 
 GRAPH = build(lambda x: x + 1.0, x=[2]).graph
 

@@ -167,3 +167,16 @@ def test_the_recipe_of_optimize_gives_the_same_graph():
     ws, again = encoder(), encoder()
     ws.optimize()
     assert not again.replay(ws.recipe()).skipped and str(again.graph) == str(ws.graph)
+
+
+def test_a_tolerance_lasts_until_the_next_optimize():
+    ws, feed = build(lambda x, w: x @ w, x=[96, 256], w=normal(256, 256)), {"x": normal(96, 256)}
+    for wrong, message in [({"inputs": feed}, "need a tolerance"), ({"tolerance": 0.1}, "real inputs")]:
+        with pytest.raises(wb.WorkbenchError, match=message):
+            ws.optimize(**wrong)
+    assert len(ws.history) == 1
+    assert "allowed" in ws.optimize(tolerance=0.05, inputs=feed).title
+    assert 1e-4 < ws.verify(feed).error < 0.05 and ws.verify(feed)
+    assert ws.verify(feed, tolerance=1e-4).step.transform.keeps == Keeps.LOWER_PRECISION
+    ws.optimize()
+    assert ws.verify(feed).error < 1e-5

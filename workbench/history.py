@@ -10,6 +10,7 @@ from workbench.errors import InputError
 from workbench.ir import Graph, Sizes
 from workbench.ir.graph import close_match
 from workbench.transforms import Transform
+from workbench.tuning.optimizing import Step
 from workbench.units import counted
 
 
@@ -35,16 +36,6 @@ class Version:
 
 
 VersionKey: TypeAlias = int | str | Version
-
-
-@dataclass(frozen=True)
-class Step:
-    """A version that is not yet in the history."""
-
-    graph: Graph
-    transform: Transform
-    title: str
-    target: str | None = None
 
 
 class History:

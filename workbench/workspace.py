@@ -14,7 +14,7 @@ from workbench.backends.profile import Comparison, Profile, profile
 from workbench.backends.program import Arrays, Feed, Program, made_up_inputs
 from workbench.backends.targets import TARGETS
 from workbench.errors import InputError, WorkbenchError
-from workbench.history import History, Step, Version, VersionKey
+from workbench.history import History, Version, VersionKey
 from workbench.ir import Graph, Node, Sizes, verify
 from workbench.ir.graph import close_match
 from workbench.saving import archive
@@ -22,18 +22,18 @@ from workbench.saving.exporting import Export, export
 from workbench.saving.files import PathLike
 from workbench.saving.recipes import Recipe, Replay, replay
 from workbench.saving.script import Script, script
-from workbench.transforms import Draft, EveryRepeat, Transform
+from workbench.transforms import EveryRepeat, Transform
 from workbench.transforms.base import KINDS
-from workbench.transforms.recipe import ANY_TARGET, Passes, passes, recipe
+from workbench.transforms.recipe import Passes, passes
 from workbench.transforms.suggestions import Suggestion, Suggestions, suggest
 from workbench.tuning.calibration import host_machine
 from workbench.tuning.cutout import cut_out, select_nodes
+from workbench.tuning.optimizing import MPI, Goal, Skip, Step, allowed_error
 from workbench.tuning.verification import Verification, verify_steps
 from workbench.units import counted
 
 _REMEMBERED = 32
 _THIS_MACHINE = "host"
-_MPI = "mpi"
 
 Arguments: TypeAlias = Feed | tuple[Any, ...]  # a tuple holds the arguments of a traced function
 
@@ -47,12 +47,12 @@ def _as_transform(step: Transform | Suggestion) -> Transform:
 
 
 def _backend(target: str, options: Mapping[str, Any]) -> Callable[[Graph, Setting, int | None], Program]:
-    if target == _MPI:
+    if target == MPI:
         from workbench.distributed import MpiProgram
 
         return partial(MpiProgram, **options)
     if target not in TARGETS:
-        known = [*TARGETS, _MPI]
+        known = [*TARGETS, MPI]
         raise InputError(f"there is no target {target!r} (there are {', '.join(known)}){close_match(target, known)}")
     if options:
         raise InputError(f"the target {target!r} has no option {next(iter(options))!r}")
@@ -96,7 +96,7 @@ class Workspace:
         self._cost = lru_cache(_REMEMBERED)(Cost)
         # A class that a later cell defines changes the suggestions, so the classes are part of the key.
         self._suggest: Callable[..., list[Suggestion]] = lru_cache(_REMEMBERED)(
-            lambda graph, setting, kinds: suggest(graph, setting)
+            lambda graph, setting, most, kinds: suggest(graph, setting, most)
         )
         self._compiled: tuple[object, Program] | None = None
 
@@ -152,16 +152,13 @@ class Workspace:
 
     def suggest(self, most: int | None = 10) -> Suggestions:
         """The steps that are predicted to save the most time, best first."""
-        return Suggestions(self._suggest(self.graph, self.setting, tuple(KINDS.values()))[:most])
+        return Suggestions(self._suggest(self.graph, self.setting, most, tuple(KINDS.values())))
 
     # Steps
 
-    def _step(self, transform: Transform, graph: Graph, target: str | None = None) -> Step:
-        result, title = transform.attempt(graph, self.setting)
-        return Step(result, transform, title, target)
-
     def _attempt(self, step: Transform | Suggestion, repeats: bool) -> Step:
-        return self._step(EveryRepeat(_as_transform(step)) if repeats else _as_transform(step), self.graph)
+        transform = _as_transform(step)
+        return Step.taken(EveryRepeat(transform) if repeats else transform, self.graph, self.setting)
 
     def _commit(self, base: Version, steps: list[Step], title: str) -> Diff:
         """Add steps to the history. The costs come first, so that a step which has none changes nothing."""
@@ -190,31 +187,26 @@ class Workspace:
         self,
         target: str = "cpu",
         *,
-        skip: str | type | Iterable[str | type] = (),
+        skip: Skip = (),
+        tolerance: float | None = None,
+        inputs: Arguments | list[Arguments] | None = None,
         ranks: int | None = None,
         cluster: Any = None,
     ) -> Diff:
         """Apply the automatic recipe, less the passes in `skip`, as ordinary steps in the history.
 
-        After an `optimize` for another target, it branches from the last version that suits any target.
-        For `"mpi"`, it distributes the graph over `ranks` processes on `cluster`.
+        With a `tolerance`, it lowers precision as far as that relative error allows on `inputs`: a feed, or a list
+        of them. For `"mpi"`, it distributes the graph over `ranks` processes on `cluster`. After an `optimize` for
+        another target, or with a tolerance, it branches from the last version that suits this one.
         """
-        distributed = target == _MPI
-        if not distributed and (ranks is not None or cluster is not None):
-            raise InputError(f"ranks and cluster are for the target {_MPI!r}, not for {target!r}")
-        local = "reference" if distributed else target
-        base, steps = self.history.suiting(local), list[Step]()
-        graph = base.graph
-        for transform in recipe(local, skip):
-            if transform.applies(Draft(graph, self.setting)):
-                steps.append(self._step(transform, graph, None if transform in ANY_TARGET else target))
-                graph = steps[-1].graph
-        if distributed:
-            from workbench.transforms.distribution import ChooseDistribution
-
-            steps.append(self._step(ChooseDistribution(ranks, cluster), graph, target))
+        given = self.inputs if inputs is None and tolerance is not None else inputs
+        feeds = [] if given is None else list(map(self._feed, given if isinstance(given, list) else [given]))
+        goal = Goal(target, skip, tolerance, feeds, ranks, cluster)
+        base = self.history.suiting(goal.local_target)
+        steps = goal.steps(base.graph, self.setting)
         branch = "" if base is self.history.current else f", from version {base.number}"
-        return self._commit(base, steps, f"Optimize for {target}{branch}")
+        mix = "".join(f"; {step.title}" for step in steps if allowed_error([step.transform]))
+        return self._commit(base, steps, f"Optimize for {target}{branch}{mix}")
 
     def recipe(self, version: VersionKey | None = None) -> Recipe:
         """The steps from the first version to the current one (or to another), for `replay` on another model."""
@@ -294,11 +286,12 @@ class Workspace:
         """Compare the current version, compiled for `target`, with the first on the reference evaluator.
 
         After a mismatch it bisects the history to the first step and the first value at fault. `tolerance` is a
-        relative L2 error, by default 1e-4. Without a `feed`, inputs of the typical sizes are made up.
+        relative L2 error, by default 1e-4 or the one given to `optimize`. Without a `feed`, inputs are made up.
         """
         path, compile_ = self.history.path, partial(self._program, target=target, threads=threads)
         compile_(path[-1].graph)  # a wrong target or a missing compiler is no step's fault
         feed = self.inputs if feed is None else self._feed(feed)
+        tolerance = allowed_error(self.recipe(path[-1])) if tolerance is None else tolerance
         return verify_steps(path, feed, self._sizes, compile_, target, tolerance)
 
     def _measure(
@@ -391,7 +384,7 @@ class Workspace:
 
         The result says what ONNX cannot hold. Past 2 GB, or with `external_data`, the weights go in `path.data`.
         """
-        return export(self.history.current, self.name, path, external_data)
+        return export(self.history.current, self.name, self.setting, path, external_data)
 
     # Display
 
@@ -408,7 +401,7 @@ class Workspace:
         return view(self, parts)
 
     def __repr__(self) -> str:
-        sizes = "".join(f", {name} = {value}" for name, value in self._sizes.items())
+        sizes = "".join(f", {symbol} = {self._sizes[symbol.name]}" for symbol in self.graph.input_symbols)
         nodes = counted(len(self.graph.nodes), "node")
         return f"<Workspace {self.name}: version {self.history.current.number}, {nodes}{sizes}>"
 

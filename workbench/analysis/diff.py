@@ -8,21 +8,29 @@ from workbench.ir import GraphView, Node
 from workbench.units import format_bytes, format_seconds
 
 
-def _same(before: GraphView, after: GraphView, name: str) -> bool:
-    old, new = before.nodes[name], after.nodes[name]
-    alike = old is new or (old.op, old.inputs, old.outputs) == (new.op, new.inputs, new.outputs)
-    return alike and all(
-        (before.values[value] is after.values[value] or before.values[value] == after.values[value])
-        and before.constants.get(value) is after.constants.get(value)
-        for value in old.inputs + old.outputs
-    )
+def _alike(old: Node, new: Node) -> bool:
+    return (old.op, old.inputs, old.outputs) == (new.op, new.inputs, new.outputs)
+
+
+def _changed_values(before: GraphView, after: GraphView) -> set[str]:
+    """Those with another type, layout or weight."""
+    values, constants = before.values, before.constants
+    changed = {name for name, new in after.values.items() if (old := values.get(name)) is not new and old != new}
+    changed.update(name for name, new in after.constants.items() if constants.get(name) is not new)
+    return changed | (constants.keys() - after.constants.keys())
 
 
 def changed_nodes(before: GraphView, after: GraphView) -> tuple[list[Node], list[Node]]:
     """The nodes of each version that the other does not have as they are, layouts and weights included."""
-    kept = {name for name in before.nodes if name in after.nodes and _same(before, after, name)}
-    old, new = ([node for name, node in graph.nodes.items() if name not in kept] for graph in (before, after))
-    return old, new
+    nodes, changed = before.nodes, _changed_values(before, after)
+    kept = {
+        name
+        for name, new in after.nodes.items()
+        if ((old := nodes.get(name)) is new or (old is not None and _alike(old, new)))
+        and (not changed or changed.isdisjoint(new.inputs + new.outputs))
+    }
+    gone, added = ([node for name, node in graph.nodes.items() if name not in kept] for graph in (before, after))
+    return gone, added
 
 
 @dataclass(frozen=True, repr=False)

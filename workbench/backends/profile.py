@@ -88,10 +88,9 @@ class Profile:
         """Of the nodes at these places, which do the same work."""
         node, calls, samples = nodes[places[0]], len(places), self.samples[:, places]
         cost = self.cost.nodes[node.name]
-        limit = "compute" if cost.flops / self.cost.setting.machine.flops_per_second >= cost.bound_seconds else "memory"
         totals = (cost.bytes * calls, cost.flops * calls, cost.seconds * calls, cost.bound_seconds * calls)
         seconds = float(np.median(samples, axis=0).sum())
-        return KernelTime(node.name, node.label, seconds, *totals, limit, calls, _spread(samples.sum(axis=1)))
+        return KernelTime(node.name, node.label, seconds, *totals, cost.limit, calls, _spread(samples.sum(axis=1)))
 
     @cached_property
     def kernels(self) -> list[KernelTime]:

@@ -13,12 +13,13 @@ import numpy as np
 from workbench.analysis.machine import Machine
 from workbench.backends.calling import Signature
 from workbench.errors import InputError, ModelError
-from workbench.history import History, Step
+from workbench.history import History
 from workbench.ir import DType, verify
 from workbench.saving.decoding import Decoder, Lost
 from workbench.saving.encoding import Encoder
 from workbench.saving.files import PathLike, as_path, raw_bytes, replacing
 from workbench.transforms import Transform
+from workbench.tuning.optimizing import Step
 
 FORMAT = 1
 _HEADER, _OBJECTS = "workbench.json", "objects.json"

@@ -5,12 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+from workbench.analysis.machine import Setting
+from workbench.errors import ModelError
 from workbench.history import Version
-from workbench.ir import ROW_MAJOR
+from workbench.ir import ROW_MAJOR, Graph
 from workbench.ir.integers import evaluate
 from workbench.saving.files import PathLike, as_path, replacing
 from workbench.saving.plain import fields_of, is_ours
+from workbench.saving.recipes import replay
 from workbench.transforms import Keeps, Transform
+from workbench.tuning.optimizing import Step
 from workbench.units import counted, format_bytes
 
 if TYPE_CHECKING:
@@ -38,18 +42,34 @@ class Export:
         return "\n  ".join([heading, *self.notes])
 
 
-def _keeps_values(step: Any) -> bool:
-    """Whether a step, and all that it is made of, is one of ours that changes results by rounding at most."""
+def _all_ours(step: Any) -> bool:
+    """Whether a step, and all that it is made of, is one of ours. Those keep the meaning of every value."""
     if isinstance(step, tuple):
-        return all(map(_keeps_values, step))
+        return all(map(_all_ours, step))
     if isinstance(step, Transform):
-        parts = tuple(fields_of(step).values())
-        return is_ours(type(step)) and _keeps_values(parts) and step.keeps < Keeps.LOWER_PRECISION
+        return is_ours(type(step)) and _all_ours(tuple(fields_of(step).values()))
     return is_ours(step) if isinstance(step, type) and issubclass(step, Transform) else True
+
+
+def _lowers_precision(step: Transform) -> bool:
+    return _all_ours(step) and step.keeps == Keeps.LOWER_PRECISION
+
+
+def _at_full_precision(steps: list[Step], first: Graph, setting: Setting) -> list[Step]:
+    """ONNX has none of our encodings. So the steps that bring them in are left out, and the later ones taken anew."""
+    place = next((place for place, step in enumerate(steps) if _lowers_precision(step.transform)), len(steps))
+    later = [step.transform for step in steps[place:] if not _lowers_precision(step.transform)]
+    taken, skipped = replay(later, steps[place - 1].graph if place else first, setting)
+    if needed := [each for each in skipped if not _all_ours(each.transform)]:
+        name, reason = type(needed[0].transform).__name__, needed[0].reason
+        raise ModelError(f"ONNX cannot hold lowered precision, and without it the step {name} does not apply: {reason}")
+    return steps[:place] + taken
 
 
 def _notes(version: Version, fused: int, exported: "Exported") -> Iterator[str]:
     graph = version.graph
+    if any(each.transform and _lowers_precision(each.transform) for each in version.path):
+        yield "ONNX holds none of the narrow encodings: products are written at full precision"
     if fused:
         yield f"ONNX holds no fused kernels: {fused:,} written as the operators that they replaced"
     if schedules := sum(node.kernel.schedule is not None for node in graph.nodes.values()):
@@ -76,11 +96,13 @@ def _add_weights(exported: "Exported", side_file: BinaryIO | None = None, locati
         exported.model.graph.initializer.add().CopyFrom(tensor)
 
 
-def export(version: Version, name: str, path: PathLike, external_data: bool = False) -> Export:
+def export(version: Version, name: str, setting: Setting, path: PathLike, external_data: bool = False) -> Export:
     from workbench.frontends.onnx.export import export_model, unfused  # onnx takes a while to import
 
     target, (first, *later) = as_path(path), version.path
-    source = unfused(first.graph, ((each.graph, _keeps_values(each.transform)) for each in later))
+    steps = [Step(each.graph, each.transform, each.title) for each in later if each.transform]
+    exact = _at_full_precision(steps, first.graph, setting)
+    source = unfused(first.graph, ((step.graph, _all_ours(step.transform)) for step in exact))
     exported = export_model(source, name)
     weight_bytes = sum(evaluate(constant.type.nbytes, {}) for constant in exported.weights.values())
     data_path = None

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from workbench.analysis.diff import Diff
 from workbench.analysis.machine import Setting
 from workbench.errors import InvalidGraph, NotApplicable
-from workbench.history import Step
 from workbench.ir import Graph
 from workbench.saving.script import python_text
 from workbench.transforms import Draft, Repeated, Transform
+from workbench.tuning.optimizing import Step
 from workbench.units import counted
 
 
@@ -68,9 +68,9 @@ def replay(recipe: Iterable[Transform], graph: Graph, setting: Setting) -> tuple
                 skipped += [Skipped(place, *each) for each in refused.items()]
                 if refused and not transform.steps:
                     continue
-            graph, title = transform.attempt(graph, setting)
+            steps.append(Step.taken(transform, graph, setting))
         except (NotApplicable, InvalidGraph) as error:
             skipped.append(Skipped(place, transform, str(error)))
         else:
-            steps.append(Step(graph, transform, title))
+            graph = steps[-1].graph
     return steps, skipped

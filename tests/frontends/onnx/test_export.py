@@ -2,6 +2,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+import node_tests
 import numpy as np
 import onnx
 import pytest
@@ -11,15 +12,16 @@ import workbench as wb
 from support import MACHINE, assert_same, build, normal, onnx_model, run_onnxruntime
 from workbench import ops
 from workbench.ir import Stored, Symbol
-from workbench.ir.primitives import PRIMITIVES
+from workbench.ir.primitives import DOTS, PRIMITIVES
 from workbench.ir.regions import DriverOperator
 from workbench.ir.scalar import const, iterate
 from workbench.ir.types import INT64
 from workbench.ops import Slide, Tensor, pointwise, primitive
 from workbench.ops.control import Trip, branch, computed_extents, loop
 from workbench.ops.update import UpdateSlice
-from workbench.saving import exporting
+from workbench.saving import archive, exporting
 from workbench.transforms import Everywhere, FuseElementwise, Specialize, Transform
+from workbench.transforms.precision import LowerPrecision
 
 CASES = sorted(path.parent for path in (Path(__file__).parents[2] / "cases").glob("*/model.onnx"))
 
@@ -130,7 +132,9 @@ ON_BOOLEANS = {"add", "mul", "min", "max", "lt", "eq", "ne", "and", "or", "xor",
 @pytest.mark.parametrize("dtype", ["float32", "int64", "int8", "uint8", "bool"])
 def test_every_primitive(dtype, path):
     values = FLOATS if dtype == "float32" else np.array([-128, -7, -1, 0, 1, 2, 5, 70, 127]).astype(dtype)
-    names = {"float32": set(PRIMITIVES) - INTEGER_ONLY, "bool": ON_BOOLEANS}.get(dtype, ON_INTEGERS | INTEGER_ONLY)
+    names = {"float32": set(PRIMITIVES) - INTEGER_ONLY - set(DOTS), "bool": ON_BOOLEANS}.get(
+        dtype, ON_INTEGERS | INTEGER_ONLY
+    )
     names = sorted(names | {"select"})
     values = np.array([False, True]) if dtype == "bool" else values
 
@@ -321,3 +325,29 @@ def test_kept_nodes_of_an_old_opset_keep_their_meaning(path):
     feed = {"x": normal(24), "shape": np.array([2, 3, 4]), "words": np.array(["a", "bc"], object)}
     exported(wb.load(model), path)
     assert_same(run_onnxruntime(path, feed), run_onnxruntime(model, feed))
+
+
+def test_lowered_precision_is_written_in_full(path):
+    ws, feed = build(lambda x, w: x @ w + 1.0, x=["n", 64], w=normal(64, 32)), {"x": normal(3, 64)}
+    expected = ws.compile("reference")(feed)
+    ws.optimize()
+    ws.apply(LowerPrecision("matmul", "int8"))
+    ws.apply(Specialize({"n": 3}))
+    assert "written at full precision" in repr(ws.export(path))
+    assert_same(run_onnxruntime(path, feed), expected)
+    assert not wb.load(path).graph.symbols
+
+
+@pytest.mark.slow
+def test_onnxs_node_tests_survive_saving_export_and_reload(path, monkeypatch):
+    """Exported models take the place of the originals, and ONNX's own answers judge them."""
+    names = [name for name in node_tests.cases() if name not in node_tests.expected_failures("reference")]
+    failures = {}
+    for name in (name for name in names if "_expanded" not in name):
+        case = node_tests.cases()[name]
+        wb.Workspace(archive.loads(archive.dumps(wb.load(case.model).graph)), machine=MACHINE).export(path)
+        monkeypatch.setattr(case, "model", onnx.load(path))
+        onnx.checker.check_model(case.model, full_check=True)
+        if failure := node_tests.failure(name, "reference"):
+            failures[name] = failure
+    assert not failures
