@@ -74,6 +74,4 @@ def test_quantized_minilm():
     (expected,) = run_onnxruntime(path, feed).values()
     (unquantized,) = run_onnxruntime(hf_hub_download(repository, "onnx/model.onnx"), feed).values()
     # A last bit can tip a value into the next of 256 steps, so the measure is the quantisation's own error.
-    print(relative_error(found, expected), relative_error(expected, unquantized), relative_error(found, unquantized))
-    assert relative_error(found, expected) < relative_error(expected, unquantized)
-    assert relative_error(found, unquantized) < 1.1 * relative_error(expected, unquantized)
+    assert relative_error(found, expected) < 0.1 * relative_error(expected, unquantized)

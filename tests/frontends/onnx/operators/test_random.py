@@ -42,6 +42,19 @@ def test_nodes_without_a_seed_are_independent_after_optimisation():
     assert ws.compile("reference")({"x": np.zeros(COUNT)})["y"].var() == pytest.approx(2, rel=0.05)
 
 
+@pytest.mark.xfail(strict=True, reason="the importer does not offer the trip counter")
+def test_each_trip_of_a_loop_draws_afresh():
+    text = """g (int64 trips) => (float[n, 8] y) {
+        y = Loop(trips, "") <body = step (int64 i, bool going) => (bool again, float[8] noise) {
+            again = Identity(going)
+            noise = RandomNormal <shape = [8], seed = 1.0> ()
+        }>
+    }"""
+    ws = wb.load(onnx_model(text), machine=MACHINE)
+    ws.optimize("cpu")
+    assert len(np.unique(ws.compile("reference")({"trips": 5})["y"])) == 5 * 8
+
+
 def test_bernoulli_and_multinomial(target):
     chances = np.float32([0, 0.2, 0.8, 0])
     (coins,) = run_node("Bernoulli", Fed(np.tile(chances, (COUNT, 1))), seed=0.0, target=target)

@@ -18,77 +18,62 @@ from workbench.ops.elements import known_array
 
 
 def draw(
-    graph: GraphBuilder, shape: Sequence[Int], dtype: DType, seed: float | None, *, normal: bool = False
+    graph: GraphBuilder,
+    shape: Sequence[Int],
+    dtype: DType,
+    seed: float | None,
+    trip: Tensor | None,
+    normal: bool = False,
 ) -> Tensor:
-    """In float64 for that type, and otherwise in float32."""
+    """In float64 for that type, and otherwise in float32. Inside a loop, `trip` counts its trips."""
     if seed is None:
         # Unnamed nodes can share a stem, but never their place in the graph.
         key = zlib.crc32(graph.stem.encode()) << 32 | len(graph.nodes)
     else:
         key = seed if isinstance(seed, int) else int(np.float64(seed).view(np.int64))
-    return Tensor.of(graph, Random(tuple(shape), key, normal, FLOAT64 if dtype == FLOAT64 else FLOAT32))
+    op = Random(tuple(shape), key, normal, FLOAT64 if dtype == FLOAT64 else FLOAT32)
+    return Tensor.of(graph, op) if trip is None else trip.apply(op)
 
 
-def _uniform(
-    graph: GraphBuilder, shape: Sequence[Int], dtype: DType, seed: float | None, low: float = 0.0, high: float = 1.0
-) -> Tensor:
-    return pointwise("rescale", lambda u: (low + u * (high - low)).cast(dtype), draw(graph, shape, dtype, seed))
-
-
-def _normal(
-    graph: GraphBuilder, shape: Sequence[Int], dtype: DType, seed: float | None, mean: float = 0.0, scale: float = 1.0
-) -> Tensor:
-    return pointwise("rescale", lambda z: (mean + z * scale).cast(dtype), draw(graph, shape, dtype, seed, normal=True))
-
-
-@lowers("RandomUniform")
-def random_uniform(
+def _drawn_like(
+    normal: bool,
+    like: Tensor | None = None,
     *,
     graph: GraphBuilder,
-    shape: Sequence[int],
-    dtype: int = 1,
+    trip: Tensor | None = None,
+    shape: Sequence[Int] = (),
+    dtype: int | None = None,
     seed: float | None = None,
     low: float = 0.0,
     high: float = 1.0,
-) -> Tensor:
-    return _uniform(graph, shape, dtype_of(dtype), seed, low, high)
-
-
-@lowers("RandomUniformLike")
-def random_uniform_like(
-    x: Tensor, *, dtype: int | None = None, seed: float | None = None, low: float = 0.0, high: float = 1.0
-) -> Tensor:
-    return _uniform(x.graph, x.shape, dtype_of(dtype, x.dtype), seed, low, high)
-
-
-@lowers("RandomNormal")
-def random_normal(
-    *,
-    graph: GraphBuilder,
-    shape: Sequence[int],
-    dtype: int = 1,
-    seed: float | None = None,
     mean: float = 0.0,
     scale: float = 1.0,
 ) -> Tensor:
-    return _normal(graph, shape, dtype_of(dtype), seed, mean, scale)
+    element = dtype_of(dtype, FLOAT32 if like is None else like.dtype)
+    origin, width = (mean, scale) if normal else (low, high - low)
+    standard = draw(graph, shape if like is None else like.shape, element, seed, trip, normal)
+    return pointwise("rescale", lambda value: (origin + value * width).cast(element), standard)
 
 
-@lowers("RandomNormalLike")
-def random_normal_like(
-    x: Tensor, *, dtype: int | None = None, seed: float | None = None, mean: float = 0.0, scale: float = 1.0
-) -> Tensor:
-    return _normal(x.graph, x.shape, dtype_of(dtype, x.dtype), seed, mean, scale)
+lowers("RandomUniform", "RandomUniformLike")(partial(_drawn_like, False))
+lowers("RandomNormal", "RandomNormalLike")(partial(_drawn_like, True))
 
 
 @lowers("Bernoulli")
-def bernoulli(x: Tensor, *, dtype: int | None = None, seed: float | None = None) -> Tensor:
+def bernoulli(x: Tensor, *, dtype: int | None = None, seed: float | None = None, trip: Tensor | None = None) -> Tensor:
     chance = as_real(x)
-    return (draw(x.graph, x.shape, chance.dtype, seed) < chance).cast(dtype_of(dtype, x.dtype))
+    return (draw(x.graph, x.shape, chance.dtype, seed, trip) < chance).cast(dtype_of(dtype, x.dtype))
 
 
 @lowers("Multinomial")
-def multinomial(logits: Tensor, *, dtype: int | None = None, sample_size: int = 1, seed: float | None = None) -> Tensor:
+def multinomial(
+    logits: Tensor,
+    *,
+    dtype: int | None = None,
+    sample_size: int = 1,
+    seed: float | None = None,
+    trip: Tensor | None = None,
+) -> Tensor:
     """A sample is the number of classes whose running probability a uniform number reaches."""
     require_rank(logits, "input", 2, 2)
     batch, classes = logits.shape
@@ -101,7 +86,7 @@ def multinomial(logits: Tensor, *, dtype: int | None = None, sample_size: int = 
         return reduce("add", [each], passed.cast(INT64)).cast(dtype_of(dtype, INT32))
 
     shape = (batch, sample_size)
-    return tabulate("multinomial", shape, sample, running, draw(logits.graph, shape, FLOAT64, seed))
+    return tabulate("multinomial", shape, sample, running, draw(logits.graph, shape, FLOAT64, seed, trip))
 
 
 def _keep_all(mask_type: DType | None, x: Tensor, *, ratio: float = 0.5) -> list[Tensor]:
@@ -114,13 +99,18 @@ lowers("Dropout", since=10)(partial(_keep_all, BOOL))
 
 @lowers("Dropout", since=12)
 def dropout(
-    x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None, *, seed: int | None = None
+    x: Tensor,
+    ratio: Tensor | None = None,
+    training: Tensor | None = None,
+    *,
+    seed: int | None = None,
+    trip: Tensor | None = None,
 ) -> list[Tensor]:
     if training is None or ((known := known_array(training)) is not None and not known.any()):
         return _keep_all(BOOL, x)
     wide = as_real(x)
     given = Tensor.constant(x.graph, 0.5, wide.dtype) if ratio is None else ratio.cast(wide.dtype)
     dropped = pointwise("ratio", lambda on, share: select(on, share, 0), training, given)
-    kept = draw(x.graph, x.shape, wide.dtype, seed) >= dropped
+    kept = draw(x.graph, x.shape, wide.dtype, seed, trip) >= dropped
     scaled = pointwise("dropout", lambda v, keep, share: v * keep.cast(v.dtype) / (1.0 - share), wide, kept, dropped)
     return [scaled.cast(x.dtype), kept]
