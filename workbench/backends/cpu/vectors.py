@@ -1,7 +1,9 @@
 """Printing bodies whose value differs from lane to lane, with the compiler's vector types."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,8 +12,8 @@ from workbench.backends.code import Code
 from workbench.backends.printer import ScalarPrinter, c_type, infix
 from workbench.ir import Axis, DType, Int, Scalar, Store
 from workbench.ir.integers import is_within
-from workbench.ir.scalar import TRUE, apply, as_scalar
-from workbench.ir.simplify import substitute
+from workbench.ir.scalar import FALSE, TRUE, all_of, apply, as_scalar, conjuncts, rewrite, walk
+from workbench.ir.simplify import simplify, simplify_node, substitute
 from workbench.ir.types import BOOL, INT32, INT64, is_float
 
 _BYTE: DType = np.dtype(np.uint8)
@@ -149,7 +151,34 @@ class VectorPrinter(ScalarPrinter):
         ]
         return VectorPrinter(Code(), self.helpers, self.lanes), parameters
 
+    def interior(self, store: Store) -> tuple[Scalar, Store] | None:
+        """Where no lane meets an edge: the test for that, and the store as it is there, without masks."""
+        nodes = walk([store.value], lambda node: node not in self.names and not node.bound_axes)
+        guards = Counter(node.guard for node in nodes if node.op == "load" and self.is_vector(node.guard))
+        edges = [
+            edge
+            for guard, _ in guards.most_common(1)
+            for edge in conjuncts(guard)
+            if edge.op in ("lt", "le") and all(stride(side, self.lane) is not None for side in edge.args)
+            if all(side.integer is not None for side in edge.args)
+        ]
+        # Each edge is linear in the lane, so it holds for all if it holds for the first and the last.
+        ends = (substitute(edge, {self.lane: lane}) for edge in edges for lane in (0, self.lanes - 1))
+        test = simplify(all_of(dict.fromkeys(ends)))
+        if not edges or test is FALSE or any(node.bound_axes for node in nodes):
+            return None
+        return test, replace(store, value=rewrite(store.value, lambda n: TRUE if n in edges else simplify_node(n)))
+
     def write(self, store: Store) -> None:
+        if (interior := self.interior(store)) is None:
+            self.write_as_it_is(store)
+            return
+        with self.block(f"if (__builtin_expect({self.value(interior[0])}, 1))"):
+            self.write_as_it_is(interior[1])
+        with self.block("else"):
+            self.write_as_it_is(store)
+
+    def write_as_it_is(self, store: Store) -> None:
         (position,) = store.index
         target = self.names[store.buffer]
         if not self.is_vector(position):
@@ -167,4 +196,4 @@ class VectorPrinter(ScalarPrinter):
             if store.value.op != "load":
                 self.value(store.value)
             with self.each_lane():
-                self.write(store)
+                self.write_as_it_is(store)
