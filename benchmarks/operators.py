@@ -24,8 +24,18 @@ def codes(dtype: type, *shape: int) -> np.ndarray:
 
 # The operator, its first input, its constant inputs and its attributes.
 CASES: dict[str, tuple[str, np.ndarray, list[Any], dict[str, Any]]] = {
-    "ConvTranspose 1-D, stride 8": ("ConvTranspose", normal(1, 256, 200), [normal(256, 128, 16)], {"strides": [8], "pads": [4, 4]}),
-    "ConvTranspose 2-D, stride 2": ("ConvTranspose", normal(1, 128, 32, 32), [normal(128, 64, 4, 4)], {"strides": [2, 2], "pads": [1] * 4}),
+    "ConvTranspose 1-D, stride 8": (
+        "ConvTranspose",
+        normal(1, 256, 200),
+        [normal(256, 128, 16)],
+        {"strides": [8], "pads": [4, 4]},
+    ),
+    "ConvTranspose 2-D, stride 2": (
+        "ConvTranspose",
+        normal(1, 128, 32, 32),
+        [normal(128, 64, 4, 4)],
+        {"strides": [2, 2], "pads": [1] * 4},
+    ),
     "Resize nearest x2": ("Resize", normal(1, 64, 80, 80), [None, np.float32([1, 1, 2, 2])], {}),
     "Resize linear x2": ("Resize", normal(1, 64, 80, 80), [None, np.float32([1, 1, 2, 2])], {"mode": "linear"}),
     "GridSample": ("GridSample", normal(1, 32, 64, 64), [normal(1, 64, 64, 2) / 2], {}),
@@ -37,7 +47,7 @@ CASES: dict[str, tuple[str, np.ndarray, list[Any], dict[str, Any]]] = {
     "Mish": ("Mish", normal(256, 1024), [], {}),
     "STFT 400": ("STFT", normal(1, 48000, 1), [np.int64(160), normal(400)], {}),
     "MatMulInteger": ("MatMulInteger", codes(np.uint8, 128, 384), [codes(np.int8, 384, 1536)], {}),
-}  # fmt: skip
+}
 
 
 def model_of(op: str, x: np.ndarray, constants: list[Any], attributes: dict[str, Any]) -> ModelProto:

@@ -24,7 +24,8 @@ def awkward(dtype, *shape):
     [
         (np.float32, 40, None, False),
         (np.float32, "n", None, True),
-        (np.float32, 1000, 5, True),
+        (np.float32, 1000, 50, True),
+        (np.float32, "n", 5, True),
         (np.float64, "n", 7, False),
         (np.float16, 40, 3, True),
         (np.int8, 1000, 300, False),

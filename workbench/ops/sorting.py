@@ -11,17 +11,16 @@ import numpy as np
 
 from workbench.ir import Axis, Buffer, Int, Kernel, Operator, Requirement, Scalar, Stage
 from workbench.ir.kernel import grid, loop_over, real_axes, stage, store
-from workbench.ir.scalar import as_scalar, checked, const, reduce, select
-from workbench.ir.types import FLOAT32, INT64, is_float, value_range
+from workbench.ir.scalar import TRUE, as_scalar, checked, const, reduce, select
+from workbench.ir.types import FLOAT32, INT32, INT64, is_float, value_range
+from workbench.ops.tabulate import with_item
+from workbench.ops.views import first_that_holds
 
 Row = Callable[[Int | Scalar], Scalar]  # the element at a position
 
 _SHORT_ROW = 256  # up to here, comparing all pairs in vectors beats a radix sort
+_FEW = 5  # and up to here, a pass for each result beats both
 _SORT_BITS, _SELECT_BITS = 4, 8
-
-
-def _with(index: list[Int], axis: int, position: Int | Scalar) -> list[Int | Scalar]:
-    return [*index[:axis], position, *index[axis + 1 :]]
 
 
 @dataclass(frozen=True)
@@ -115,11 +114,33 @@ class _Sorter:
         # The others all land in one spare place.
         return self.place(i, select(chosen, taken[i] - 1, count), as_scalar(i), count + 1)
 
+    def one_by_one(self, count: int) -> Row:
+        """The order of the few smallest keys. Each is the least of those that come after the one before."""
+        i = Axis("i", self.length)
+        key, remains, cases = self.keys[i], TRUE, []
+        for _ in range(count):
+            least = self.keep("least", [], reduce("min", [i], select(remains, key, value_range(key.dtype)[1])))[()]
+            first = self.keep("first", [], reduce("min", [i], select(remains & key.eq(least), i, self.length)))[()]
+            remains = (key > least) | (key.eq(least) & (first < i))
+            cases.append(first)
+        return lambda at: checked(
+            first_that_holds([(as_scalar(at).eq(k), c) for k, c in enumerate(cases)]), self.length
+        )
+
+    def order(self, count: Int) -> Row:
+        """The order of the first `count`, by whichever method suits the sizes."""
+        if isinstance(count, int) and 0 < count <= _FEW and count != self.length:
+            return self.one_by_one(count)
+        if _is_short(self.length):
+            return self.by_counting(as_scalar, self.length)
+        candidates = as_scalar if count == self.length else self.smallest(count)
+        return (self.by_counting if _is_short(count) else self.by_digits)(candidates, count)
+
     def by_counting(self, order: Row, count: Int) -> Row:
         i, j = Axis("i", count), Axis("j", count)
         keys = self.keep("keys", [i], self.keys[order(i)])
         before = (keys[j] < keys[i]) | (keys[j].eq(keys[i]) & (as_scalar(j) < i))
-        ranks = self.keep("ranks", [i], reduce("add", [j], before.cast(INT64)))
+        ranks = self.keep("ranks", [i], reduce("add", [j], before.cast(INT32)))
         return self.place(i, ranks[i], order(i), count)
 
     def by_digits(self, order: Row, count: Int) -> Row:
@@ -156,20 +177,17 @@ class Sort(Operator):
         count = length if self.count is None else self.count
 
         def key(position: Int | Scalar) -> Scalar:
-            ascending = sort_key(x[_with(index, self.axis, position)])
+            ascending = sort_key(x[with_item(index, self.axis, position)])
             return ~ascending if self.descending else ascending
 
-        sorter = _Sorter(key, length)
-        order, sorted_count = (as_scalar, length) if count == length or _is_short(length) else (None, count)
-        arrange = sorter.by_counting if _is_short(sorted_count) else sorter.by_digits
-        place = loop_over("k", count)
-        position = arrange(order or sorter.smallest(count), sorted_count)(place)
+        sorter, place = _Sorter(key, length), loop_over("k", count)
+        position = sorter.order(count)(place)
 
         shape = (*x.shape[: self.axis], count, *x.shape[self.axis + 1 :])
         values, positions = Buffer("out0", x.dtype, shape), Buffer("out1", INT64, shape)
-        target = _with(index, self.axis, place)
+        target = with_item(index, self.axis, place)
         last = stage(
-            [place], store(values, target, x[_with(index, self.axis, position)]), store(positions, target, position)
+            [place], store(values, target, x[with_item(index, self.axis, position)]), store(positions, target, position)
         )
         outer = real_axes(index[: self.axis] + index[self.axis + 1 :])
         return Kernel(inputs, (values, positions), outer, (*sorter.stages, last))
