@@ -15,8 +15,8 @@ def refresh(path: Path) -> None:
         cwd=path.parent
     )
     for cell in notebook.cells:
-        if "nbval-ignore-output" in cell.metadata.get("tags", ()):
-            cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]  # download progress
+        if "downloads" in cell.metadata.get("tags", ()):
+            cell.outputs = [output for output in cell.outputs if output.get("name") == "stdout"]  # no progress bars
         for output in cell.get("outputs", ()):
             output.get("data", {}).pop(WIDGET_VIEW, None)  # its model dies with the kernel
     notebook.metadata.language_info = {"name": "python"}

@@ -15,35 +15,36 @@ from workbench.widgets.markup import shortened
 from workbench.widgets.picture import Box, Picture, draw, flows_between
 
 _MOST_NODES, _MOST_NEIGHBOURS = 30, 4
+_LONGEST_NAME = 20
+_SIGNS = {"removed": "\N{MINUS SIGN}", "added": "+", "changed": "~"}  # so that colour is not the only cue
 
 
 def _short_name(name: str) -> str:
-    return shortened("/".join(name.split("/")[-2:]), 20)
+    parts = name.split("/")
+    return two if len(two := "/".join(parts[-2:])) <= _LONGEST_NAME else shortened(parts[-1], _LONGEST_NAME)
 
 
 def _neighbourhood(cost: Cost, nodes: Sequence[Node], others: Sequence[Node], kind: str) -> Picture:
     """Changed nodes, between what feeds them and what reads them."""
-    graph, kept = cost.graph, {node.name for node in others}
-    boxes = {
-        node.name: Box(
-            "changed" if node.name in kept else kind,
-            node.label,
-            _short_name(node.name),
-            tooltip=node.name,
-            figure=format_seconds(cost.nodes[node.name].seconds),
-        )
-        for node in nodes[:_MOST_NODES]
-    }
+    graph, kept = cost.graph, {(node.name, node.label) for node in others}
+
+    def box(node: Node) -> Box:
+        fate = "changed" if (node.name, node.label) in kept else kind
+        figure = format_seconds(cost.nodes[node.name].seconds)
+        return Box(fate, f"{_SIGNS[fate]} {node.label}", _short_name(node.name), tooltip=node.name, figure=figure)
+
+    boxes = {node.name: box(node) for node in nodes[:_MOST_NODES]}
     if rest := nodes[_MOST_NODES:]:
         boxes.update(dict.fromkeys((node.name for node in rest), Box(kind, counted(len(rest), "more kernel"))))
 
     def neighbour(value: str, found: Sequence[Node]) -> Box:
         title = ", ".join(dict.fromkeys(node.label for node in found)) or _short_name(value)
-        return Box("port", shortened(title, 20), tooltip="\n".join(node.name for node in found) or value)
+        return Box("port", shortened(title, _LONGEST_NAME), tooltip="\n".join(node.name for node in found) or value)
 
     made = dict.fromkeys(value for node in nodes for value in node.outputs)
     read = dict.fromkeys(value for node in nodes for value in node.inputs if value not in made)
-    fed = sorted(read, key=lambda value: value in graph.constants)[:_MOST_NEIGHBOURS]
+    shows_weights = len(nodes) == len(others) == 1  # among more nodes they would only crowd the picture
+    fed = [value for value in read if shows_weights or value not in graph.constants][:_MOST_NEIGHBOURS]
     sources = {value: neighbour(value, [producer] if (producer := graph.producer(value)) else []) for value in fed}
     for value in sources.keys() & graph.constants.keys():
         sources[value].title = "weights"

@@ -10,10 +10,9 @@ from workbench.analysis.diff import Diff
 from workbench.backends.profile import Profile
 from workbench.errors import InputError
 from workbench.transforms.suggestions import Suggestion
-from workbench.widgets import panels, plots
+from workbench.widgets import plots
 from workbench.widgets.changes import changes_of
 from workbench.widgets.markup import render
-from workbench.widgets.session import Session
 from workbench.workspace import Workspace
 
 profile_figure = plots.profile_figure
@@ -40,37 +39,21 @@ def profile_html(profile: Profile) -> str:
     return _output("profile", profile=profile)
 
 
-def _snapshot(session: Session) -> dict[str, str]:
-    with session.lock:
-        folded, metric = panels.folded_graph(session)
-        html = _output("snapshot", workspace=session.workspace, picture=folded.picture, metric=panels.METRICS[metric])
-    return {"text/html": html}
-
-
 def view(workspace: Workspace, parts: Sequence[str] = ()) -> Any:
     """The widget, to show as it is or to place among other ipywidgets."""
     from workbench.widgets.live import views_of  # imports ipywidgets and IPython
 
-    widget = (views := views_of(workspace)).widget(parts)
-    views.redraw()
-    return widget
+    return views_of(workspace).widget(parts)
 
 
 def show_workspace(workspace: Workspace) -> None:
-    """The live workbench, and a picture that it hides: a reopened notebook has the picture but not the widget."""
     from IPython import get_ipython
     from IPython.display import display
 
-    from workbench.widgets.live import views_of
-
-    if not hasattr(get_ipython(), "kernel"):
+    if hasattr(get_ipython(), "kernel"):
+        display(view(workspace))
+    else:
         print(workspace)
-        return
-    widget = (views := views_of(workspace)).widget(())
-    display(widget)
-    views.redraw()
-    shown = display(_snapshot(views.session), raw=True, display_id=True)
-    widget.after_click = lambda: shown.update(_snapshot(views.session), raw=True)
 
 
 def write_report(workspace: Workspace, path: str | os.PathLike[str]) -> None:

@@ -1,7 +1,7 @@
 """The widgets. Python draws each part as HTML; the page puts it in place and reports what is clicked."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from importlib.resources import files
 from typing import Any
 from weakref import WeakValueDictionary
@@ -9,11 +9,12 @@ from weakref import WeakValueDictionary
 import anywidget
 import traitlets
 from IPython import get_ipython
+from IPython.display import DisplayHandle, display
 
 from workbench.errors import InputError
 from workbench.ir.graph import close_match
 from workbench.widgets.markup import asset, render
-from workbench.widgets.panels import PANELS, panel_html
+from workbench.widgets.panels import PANELS, panel_html, snapshot
 from workbench.widgets.session import Session
 from workbench.workspace import Workspace
 
@@ -37,19 +38,32 @@ class Workbench(anywidget.AnyWidget):
         super().__init__(frame=str(render("frame", parts=parts)))
         self.add_traits(**{f"{name}_html": traitlets.Unicode().tag(sync=True) for name in PANELS})
         self.views, self.session, self.parts = views, views.session, parts
-        self.after_click: Callable[[], None] = lambda: None
+        self._saved: DisplayHandle | None = None
+        self._saved_html = ""
         self.on_msg(self._receive)
 
-    def redraw(self) -> None:
+    def redraw(self, without: Collection[str] = ()) -> None:
         """Each panel that can be seen is sent as soon as it is drawn, and the slowest to draw come last."""
-        session = self.session
-        side = ["side_tabs", session.side] if session.tab in _TABS_WITH_A_SIDE else []
-        visible = ["notice", *(self.parts or ["header", "sizes", "tabs", session.tab, *side])]
-        for name in (name for name in PANELS if name in visible):
-            with self.hold_sync():
-                setattr(self, f"{name}_html", str(panel_html(name, session)))
-                if name in ("tabs", *self.parts):
-                    self.showing = visible
+        with (session := self.session).lock:
+            side = ["side_tabs", session.side] if session.tab in _TABS_WITH_A_SIDE else []
+            visible = ["notice", *(self.parts or ["header", "sizes", "tabs", session.tab, *side])]
+            for name in (name for name in PANELS if name in visible and name not in without):
+                with self.hold_sync():
+                    setattr(self, f"{name}_html", str(panel_html(name, session)))
+                    if name in ("tabs", *self.parts):
+                        self.showing = visible
+
+    def _snapshot(self) -> str:
+        with self.session.lock:
+            return str(snapshot(self.session, self.parts or ["graph", self.session.tab]))
+
+    def _ipython_display_(self) -> None:
+        """The widget, then a picture that it hides: a reopened notebook has the picture but not the widget."""
+        bundle, metadata = self._repr_mimebundle_()
+        display(bundle, metadata=metadata, raw=True)
+        self.redraw()
+        self._saved_html = self._snapshot()
+        self._saved = display({"text/html": self._saved_html}, raw=True, display_id=True)
 
     def _receive(self, _widget: object, message: dict[str, Any], _buffers: object) -> None:
         if message["action"] == "plotly":
@@ -58,7 +72,9 @@ class Workbench(anywidget.AnyWidget):
             return
         try:
             self.views.click(message)
-            self.after_click()
+            if self._saved and (html := self._snapshot()) != self._saved_html:
+                self._saved.update({"text/html": html}, raw=True)
+                self._saved_html = html
         finally:
             self.send({"kind": "done"})
 
@@ -82,6 +98,9 @@ class Views:
                 raise InputError(f"there is no part {part!r} (there are {', '.join(PARTS)}){close_match(part, PARTS)}")
         if (key := tuple(dict.fromkeys(parts))) not in self._widgets or self._widgets[key].comm is None:
             self._widgets[key] = Workbench(self, key)
+        with self.session.lock:
+            self.session.follow()
+            self._widgets[key].redraw(without=() if parts else ["actions"])  # the first paint does not wait for them
         return self._widgets[key]
 
     def click(self, message: dict[str, Any]) -> None:

@@ -24,9 +24,19 @@ def shortened(text: str, length: int) -> str:
     return text if len(text) <= length else "…" + text[1 - length :]
 
 
-def _brief(title: str) -> str:
+def _breakable(text: str) -> Markup:
+    """A long name wraps after its slashes, not within its words."""
+    return Markup("/<wbr>").join(printable(text).split("/"))
+
+
+def _brief(title: str) -> Markup:
     """A step's title with long paths cut to their last parts, and without its count of places."""
-    return re.sub(r"\S+/(\S+/\S+/\S+)", r"…/\1", re.sub(r", and \d+ more like it$", "", title))
+    return _breakable(re.sub(r"\S+((?:/[^/\s]+){3})", r"…\1", re.sub(r", and \d+ more like it$", "", title)))
+
+
+def _formula(expression: object) -> str:
+    """With squares, and with room to wrap between factors."""
+    return re.sub(r"\b(\w+)\*\1\b", r"\1²", str(expression)).replace("*", " · ")
 
 
 def sizes_text(sizes: Mapping[str, int]) -> str:
@@ -68,6 +78,8 @@ _ENVIRONMENT.globals.update(formats=_FORMATS, does=_does, asset=asset, relative_
 _ENVIRONMENT.filters.update(
     _FORMATS,
     brief=_brief,
+    breakable=_breakable,
+    formula=_formula,
     sizes=sizes_text,
     counted=counted,
     shortened=shortened,

@@ -9,7 +9,7 @@ from workbench.ir import Node
 from workbench.units import format_bytes, format_seconds
 
 SHADES = 5
-_WIDEST_RANGE = 1000
+_WIDEST_RANGE = 2**SHADES  # wider, and all that matters would have the last shade
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Each part of the workbench as HTML, from the state of a session."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 
 from markupsafe import Markup
@@ -174,6 +174,21 @@ def tabs(session: Session) -> Markup:
 
 def side_tabs(session: Session) -> Markup:
     return render("tabs", choice="side", titles={"actions": "Actions", "inspector": "Inspector"}, chosen=session.side)
+
+
+def snapshot(session: Session, parts: Collection[str]) -> Markup:
+    """What a saved notebook keeps of these parts."""
+    folded, metric = folded_graph(session) if "graph" in parts else (None, session.metric)
+    return render(
+        "output",
+        kind="snapshot",
+        workspace=session.workspace,
+        picture=folded and folded.picture,
+        metric=METRICS[metric],
+        diff=(shown := session.diff),
+        changes=session.changes(shown) if "diff" in parts else [],
+        profile=session.profile if "run" in parts else None,
+    )
 
 
 PANELS: dict[str, Callable[[Session], Markup]] = {

@@ -52,13 +52,17 @@ class Box:
             yield from member.walk()
 
     @property
+    def title_width(self) -> int:
+        return math.ceil(_letters(self.title) * _LETTER)
+
+    @property
     def outline(self) -> Outline:
-        title = _letters(self.title) * _LETTER + (0 if self.opened is None else _BUTTON_WIDTH)
+        title = self.title_width + (0 if self.opened is None else _BUTTON_WIDTH)
         if self.members:
             members = tuple(member.outline for member in self.members)
-            return Outline(math.ceil(title) + (130 if self.repeat else 0), 16, members)
+            return Outline(title + (100 if self.repeat else 6), 16, members)
         if not self.subtitle:
-            return Outline(math.ceil(title) + _PADDING, 24)
+            return Outline(title + _PADDING, 24)
         subtitle = _letters(self.subtitle) * _SMALL_LETTER + _FIGURE_WIDTH
         width = max(title, subtitle, *(_letters(line) * _CODE_LETTER for line in self.lines))
         return Outline(math.ceil(width) + _PADDING, 42 + (len(self.lines) * _LINE_HEIGHT + 10 if self.lines else 0))

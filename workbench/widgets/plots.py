@@ -30,6 +30,7 @@ def _axis(title: str, **settings: Any) -> dict[str, Any]:
         "title": {"text": title, "standoff": 8},
         "gridcolor": _GRID,
         "zeroline": False,
+        "ticklabelstandoff": 5,
         "automargin": True,
         **settings,
     }
@@ -53,7 +54,7 @@ def _log_axis(title: str, values: Sequence[float], format_value: Callable[[float
 def _names_axis(names: Sequence[str]) -> dict[str, Any]:
     places = list(range(len(names)))
     return _axis(
-        "", tickvals=places, ticktext=list(map(_text, names)), autorange="reversed", showgrid=False, ticklabelstandoff=6
+        "", tickvals=places, ticktext=list(map(_text, names)), autorange="reversed", showgrid=False, 
     )
 
 

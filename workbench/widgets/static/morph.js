@@ -47,6 +47,8 @@ function morph(slot, html) {
   const template = document.createElement("template");
   template.innerHTML = html;
   morphChildren(slot, template.content);
+  // The end of a long name says the most.
+  for (const input of slot.querySelectorAll("input[list]:not(:focus)")) input.scrollLeft = input.scrollWidth;
   if (!focused || (focused === document.activeElement && purpose(focused) === wanted && !focused.disabled)) return;
   const heir = [...slot.querySelectorAll("[data-do]:not(:disabled)")].find((each) => purpose(each) === wanted);
   (heir ?? slot.querySelector("[tabindex], :is(button, select, input):enabled"))?.focus({ preventScroll: true });

@@ -7,6 +7,7 @@ function wire(root, send) {
   const sendForm = (form) => sendFor(form, Object.fromEntries(new FormData(form)));
 
   function press(element) {
+    if (element.matches("[data-resets-view]")) viewport.reset();
     if (element.matches(".control")) viewport.justFolded = element.parentNode.querySelector(".body").dataset.do;
     sendFor(element);
   }
@@ -24,12 +25,12 @@ function wire(root, send) {
     if (event.target.matches("[role=button]") && [" ", "Enter"].includes(event.key)) {
       event.preventDefault();
       press(event.target);
+    } else if (event.key === "Enter" && event.target.matches(".wb-search input")) {
+      event.preventDefault();
+      sendForm(event.target.form);
     } else if (event.key === "Escape" && slot?.contains(event.target)) send({ action: "select", key: null });
   });
-  root.addEventListener("submit", (event) => {
-    event.preventDefault();
-    sendForm(event.target);
-  });
+  root.addEventListener("submit", (event) => event.preventDefault());
   root.addEventListener("input", ({ target }) => {
     // A redraw must not take back what is being typed or dragged, nor change the stops under the thumb.
     target.beingEdited ||= target.dataset.stops ?? true;
@@ -55,7 +56,7 @@ async function copy(button) {
 async function drawPlots(root, loadPlotly, send) {
   for (const element of root.querySelectorAll("[data-figure]")) {
     const plotly = await loadPlotly();
-    if (element.drawn === element.dataset.figure || !element.offsetWidth) continue;
+    if (element.drawn === element.dataset.figure) continue;
     const isNew = !element.drawn;
     const { data, layout } = JSON.parse((element.drawn = element.dataset.figure));
     const font = { family: getComputedStyle(element).fontFamily, size: 12 };

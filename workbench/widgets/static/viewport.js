@@ -38,6 +38,12 @@ class Viewport {
     this.zoomTo({ in: this.zoom * ZOOM_STEP, out: this.zoom / ZOOM_STEP, fit: Math.min(across, down, 1.5) }[name]);
   }
 
+  reset() {
+    this.followsWidth = true;
+    this.element.scrollTo(0, 0);
+    this.redrawn();
+  }
+
   // The point of the picture that is at (x, y) stays there.
   zoomTo(zoom, x, y) {
     const frame = this.element.getBoundingClientRect();

@@ -3,56 +3,70 @@
 const PLOTLY = Symbol.for("workbench.plotly");
 
 // Plotly comes from the kernel, once for the page, when the first plot is drawn.
-function fetchPlotly(model) {
-  globalThis[PLOTLY] ??= new Promise((resolve) => {
+function plotlyLoader(model) {
+  let loading;
+  const load = (resolve) => {
     model.on("msg:custom", async ({ kind }, buffers) => {
       if (kind !== "plotly") return;
       const url = URL.createObjectURL(new Blob(buffers, { type: "text/javascript" }));
       const others = globalThis.Plotly;
       await import(url);
       URL.revokeObjectURL(url);
-      resolve(globalThis.Plotly);
+      resolve((globalThis[PLOTLY] ??= globalThis.Plotly));
       globalThis.Plotly = others ?? globalThis.Plotly;
     });
     model.send({ action: "plotly" });
-  });
-  return globalThis[PLOTLY];
+  };
+  return () => globalThis[PLOTLY] ?? (loading ??= new Promise(load));
 }
 
-// One message is with the kernel at a time, and of a slider's waiting positions only the last is sent.
-function messageQueue(model, root) {
-  const waiting = [];
-  let unanswered = false;
-  function next() {
-    unanswered = waiting.length > 0;
-    root.ariaBusy = String(unanswered);
-    if (unanswered) model.send(waiting.shift());
+// A slider moves faster than the kernel answers. Until it does, only the last position is kept.
+function sender(model, root, whenIdle) {
+  let unanswered = 0;
+  let held = null;
+  function post(message) {
+    root.ariaBusy = "true";
+    unanswered += 1;
+    model.send(message);
   }
-  model.on("msg:custom", ({ kind }) => kind === "done" && next());
+  function release() {
+    if (held) post(held);
+    held = null;
+  }
+  model.on("msg:custom", ({ kind }) => {
+    if (kind !== "done") return;
+    unanswered = Math.max(unanswered - 1, 0); // another view of the widget may have asked
+    release();
+    root.ariaBusy = String(unanswered > 0);
+    if (!unanswered) whenIdle();
+  });
   return (message) => {
-    const last = waiting.at(-1);
-    if (message.action === "resize" && last?.action === "resize" && last.name === message.name) waiting.pop();
-    waiting.push(message);
-    if (!unanswered) next();
+    const isSlide = message.action === "resize";
+    if (!isSlide || held?.name !== message.name) release();
+    if (isSlide && unanswered) held = message;
+    else post(message);
   };
 }
 
 function render({ model, el }) {
   el.innerHTML = model.get("frame");
   const root = el.firstElementChild;
-  const send = messageQueue(model, root);
-  const viewport = wire(root, send);
   const slots = [...root.querySelectorAll("[data-slot]")];
+  // A refused size leaves the HTML as it was, so no change of it would put the controls back.
+  const send = sender(model, root, () => slots.filter((slot) => slot.dataset.slot === "sizes").forEach(fill));
+  const viewport = wire(root, send);
+  const loadPlotly = plotlyLoader(model);
 
   function fill(slot) {
     morph(slot, model.get(`${slot.dataset.slot}_html`));
     if (slot.dataset.slot === "graph") viewport.redrawn();
-    if (slot.dataset.slot === "run") drawPlots(slot, () => fetchPlotly(model), send);
+    drawPlots(slot, loadPlotly, send);
   }
 
   function show() {
+    const hadFocus = root.contains(document.activeElement);
     for (const slot of slots) slot.hidden = !model.get("showing").includes(slot.dataset.slot);
-    drawPlots(root, () => fetchPlotly(model), send);
+    if (hadFocus && document.activeElement.closest("[hidden]")) root.querySelector("[aria-selected=true]").focus();
   }
 
   for (const slot of slots) {
@@ -61,11 +75,6 @@ function render({ model, el }) {
   }
   model.on("change:showing", show);
   show();
-  // A refused value leaves the HTML as it was, so the controls are put back here.
-  model.on("msg:custom", ({ kind }) => {
-    if (kind !== "done" || root.ariaBusy === "true") return;
-    slots.filter((slot) => slot.dataset.slot === "sizes").forEach(fill);
-  });
 }
 
 export default { render };
