@@ -16,7 +16,7 @@ from playwright.sync_api import expect, sync_playwright
 
 ROOT = Path(__file__).parent.parent
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-PATIENCE = 90  # seconds, for a loaded machine with an empty kernel cache
+PATIENCE = 15  # seconds, for a loaded machine with an empty kernel cache
 _FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 _SETTINGS = {
     "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
@@ -65,7 +65,9 @@ class Notebook(Watched):
         self.widget = self.page.locator(".wb-whole")
 
     def command(self, name, **arguments):
-        self.page.evaluate("([name, given]) => jupyterapp.commands.execute(name, given).then(() => 0)", [name, arguments])
+        self.page.evaluate(
+            "([name, given]) => jupyterapp.commands.execute(name, given).then(() => 0)", [name, arguments]
+        )
 
     def run_cell(self, index):
         self.page.evaluate("index => { jupyterapp.shell.currentWidget.content.activeCellIndex = index }", index)
@@ -88,7 +90,9 @@ class Notebook(Watched):
             self._client = BlockingKernelClient(connection_file=str(self.lab.runtime / f"kernel-{kernel}.json"))
             self._client.load_connection_file()
             self._client.start_channels()
-        reply = self._client.execute("", user_expressions={"value": f"repr({expression})"}, reply=True, timeout=PATIENCE)
+        reply = self._client.execute(
+            "", user_expressions={"value": f"repr(({expression}))"}, reply=True, timeout=PATIENCE
+        )
         result = reply["content"]["user_expressions"]["value"]
         assert result["status"] == "ok", result["evalue"]
         return ast.literal_eval(ast.literal_eval(result["data"]["text/plain"]))
@@ -144,7 +148,9 @@ def jupyter_lab(folder, browser):
     options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"]
     command = [sys.executable, "-m", "jupyterlab", *options, "--LabApp.extension_manager=readonly"]
     with (private / "server.log").open("w") as log:
-        process = subprocess.Popen(command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        process = subprocess.Popen(
+            command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+        )
     try:
         yield Lab(browser, folder, private / "runtime", _server_details(private / "runtime", process))
     finally:

@@ -9,7 +9,7 @@ import networkx as nx
 from workbench.analysis.cost import Cost
 from workbench.analysis.diff import Diff
 from workbench.ir import Node
-from workbench.units import counted, format_seconds
+from workbench.units import counted, format_bytes, format_seconds
 from workbench.widgets.code import code_diff
 from workbench.widgets.markup import shortened
 from workbench.widgets.picture import Box, Picture, draw, flows_between
@@ -86,11 +86,15 @@ class Change:
 
     @property
     def details(self) -> list[str]:
-        """What the boxes do not show: the operands whose layouts changed, and a new schedule."""
+        """What the boxes do not show: changes of schedule, cache traffic and layout."""
         if len(self.old) != 1 or len(self.new) != 1:
             return []
         (old,), (new,) = self.old, self.new
         details = ["The schedule changed."] if old.kernel.schedule != new.kernel.schedule else []
+        traffic = self.diff.after.nodes[new.name].traffic
+        for level, was in self.diff.before.nodes[old.name].traffic.items():
+            if (was_text := format_bytes(was)) != (now_text := format_bytes(traffic[level])):
+                details.append(f"Traffic into {level}: {was_text} became {now_text}.")
         if len(old.inputs) == len(new.inputs):
             layouts = self.diff.before.graph.layouts(old), self.diff.after.graph.layouts(new)
             operands = zip(new.inputs + new.outputs, *layouts, strict=False)

@@ -14,15 +14,15 @@ from workbench.analysis.planner import schedule_for
 from workbench.backends.code import comment
 from workbench.backends.cpu.emitter import NAME, emit
 from workbench.errors import CompileError
-from workbench.ir import Node
-from workbench.ir.text import kernel_text, schedule_lines
+from workbench.ir import Graph, Node
+from workbench.ir.text import kernel_text, node_text, schedule_lines
 
 _DRIVEN = "The driver runs this node between native segments."
 
 
-def definition(node: Node) -> str:
-    """The stages and their index expressions."""
-    return _DRIVEN if node.kernel.is_opaque else kernel_text(replace(node.kernel, schedule=None))
+def definition(graph: Graph, node: Node) -> str:
+    """The stages and their index expressions, or the graphs that a region holds."""
+    return node_text(graph, node) if node.kernel.is_opaque else kernel_text(replace(node.kernel, schedule=None))
 
 
 def loop_nest(cost: Cost, node: Node) -> str:

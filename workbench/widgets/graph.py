@@ -1,7 +1,7 @@
 """The graph, folded by its layers."""
 
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from workbench.analysis.cost import Cost
@@ -9,7 +9,7 @@ from workbench.analysis.layers import Layer, layers_of, nodes_of
 from workbench.ir import Graph, Node
 from workbench.units import counted
 from workbench.widgets.code import definition
-from workbench.widgets.metrics import METRICS, Scale, Totals
+from workbench.widgets.metrics import Measured, Metric, Scale, totals_of
 from workbench.widgets.picture import TIMES, Box, Picture, draw, flows_between
 
 Key = tuple[str, ...]  # "node" and a name, or "layer" and a path
@@ -65,10 +65,10 @@ class Folding:
                 self.shown[key_of(layer)] = layer.members.index(inner)
 
 
-def _definition_lines(node: Node) -> list[str]:
+def _definition_lines(graph: Graph, node: Node) -> list[str]:
     lines = [
         part
-        for line in definition(node).splitlines()
+        for line in definition(graph, node).splitlines()
         for part in textwrap.wrap(line, _CODE_COLUMNS, subsequent_indent=" " * (len(line) - len(line.lstrip()) + 4))
     ]
     return lines if len(lines) <= _CODE_LINES else [*lines[: _CODE_LINES - 1], "… the inspector has the rest"]
@@ -83,21 +83,15 @@ def _ports(values: Sequence[str], noun: str, graph: Graph) -> dict[str, Box]:
 class FoldedGraph:
     """`picture` is the drawing, `scale` its legend, and `box_of` the box that stands for each node."""
 
-    def __init__(
-        self,
-        cost: Cost,
-        folding: Folding,
-        metric: str = "predicted",
-        measured: Mapping[str, float] | None = None,
-        selection: Key | None = None,
-    ) -> None:
+    def __init__(self, cost: Cost, folding: Folding, metric: Metric, measured: Measured, selection: Key | None) -> None:
         graph, root = cost.graph, layers_of(cost.graph)
         self._folding, self._open, self._selection = folding, folding.open_keys(root), selection
+        self._graph, self.metric = graph, metric
         self.members: dict[Box, Layer | Node] = {}
         self.box_of: dict[str, Box] = {}
         self._repeat_of: dict[str, list[tuple[Layer, Layer]]] = {}
         top = [self._box(member, root) for member in root.members]
-        self.scale = self._colour(cost, metric, measured or {})
+        self.scale = self._colour(cost, metric, measured)
 
         sources = _ports([value for value in graph.inputs if value not in graph.defaults], "input", graph)
         sinks = _ports(graph.outputs, "output", graph)
@@ -111,7 +105,8 @@ class FoldedGraph:
         if isinstance(member, Node):
             scope = "/".join(part for part in parent.path if not part.startswith("/"))
             name = member.name.removeprefix(f"{scope}/")
-            box = Box("node", member.label, name, key, member.name, opened, _definition_lines(member) if opened else ())
+            lines = _definition_lines(self._graph, member) if opened else []
+            box = Box("node", member.label, name, key, member.name, opened, lines)
         else:
             kernels = counted(len(member.nodes), "kernel")
             box = Box("repeats" if member.repeats else "layer", title_of(member), kernels, key, member.title, opened)
@@ -143,12 +138,10 @@ class FoldedGraph:
             for repeats, layer in self._repeat_of.get(producer, ())
         )
 
-    def _colour(self, cost: Cost, metric: str, measured: Mapping[str, float]) -> Scale:
-        totals = {
-            box: Totals.of(nodes_of(each), cost, measured) for box, each in self.members.items() if not box.members
-        }
-        values = {box: value for box, total in totals.items() if (value := getattr(total, metric)) is not None}
+    def _colour(self, cost: Cost, metric: Metric, measured: Measured) -> Scale:
+        leaves = {box: nodes_of(member) for box, member in self.members.items() if not box.members}
+        values = {box: metric.value(totals_of(nodes, cost), measured) for box, nodes in leaves.items()}
         scale = Scale.over(list(values.values()))
         for box, value in values.items():
-            box.figure, box.shade = METRICS[metric].format(value), scale.shade(value)
+            box.figure, box.shade = metric.format(value), scale.shade(value)
         return scale

@@ -1,7 +1,7 @@
 """All that is known about one node or layer."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from markupsafe import Markup
@@ -9,12 +9,11 @@ from markupsafe import Markup
 from workbench.analysis.cost import Cost
 from workbench.analysis.layers import Layer, nodes_of
 from workbench.ir import ROW_MAJOR, Node
-from workbench.ir.integers import total
 from workbench.ir.types import short_name
 from workbench.widgets.code import definition, generated_code, highlighted, loop_nest
 from workbench.widgets.graph import title_of
 from workbench.widgets.markup import render
-from workbench.widgets.metrics import Totals, format_intensity
+from workbench.widgets.metrics import Measured, format_intensity, measured_seconds, totals_of
 from workbench.widgets.picture import shape_text
 
 DETAILS = {"definition": "Definition", "loops": "Loop nest", "code": "Generated code"}
@@ -53,13 +52,17 @@ def _operands(cost: Cost, node: Node) -> list[Operand]:
 def _detail(cost: Cost, node: Node, detail: str) -> Markup:
     if detail == "code":
         return highlighted(generated_code(cost, node), "c")
-    return highlighted(definition(node), "python") if detail == "definition" else Markup.escape(loop_nest(cost, node))
+    return (
+        highlighted(definition(cost.graph, node), "python")
+        if detail == "definition"
+        else Markup.escape(loop_nest(cost, node))
+    )
 
 
-def inspect_member(cost: Cost, member: Layer | Node, measured: Mapping[str, float], details: Sequence[str]) -> Markup:
+def inspect_member(cost: Cost, member: Layer | Node, measured: Measured, details: Sequence[str]) -> Markup:
     """`details` are the keys of `DETAILS` to show: one, with buttons for the others, or else all."""
     nodes = nodes_of(member)
-    costs, totals = [cost.nodes[node.name] for node in nodes], Totals.of(nodes, cost, measured)
+    totals = totals_of(nodes, cost)
     node = member if isinstance(member, Node) else None
     return render(
         "inspector",
@@ -67,11 +70,8 @@ def inspect_member(cost: Cost, member: Layer | Node, measured: Mapping[str, floa
         title=title_of(member) if isinstance(member, Layer) else member.label,
         totals=totals,
         intensity=format_intensity(totals.intensity),
-        share=totals.predicted / (cost.seconds or 1),
-        exact=all(each.exact for each in costs),
-        bytes_formula=total(each.bytes_formula for each in costs),
-        formula_exact=all(each.formula_exact for each in costs),
-        flops_formula=total(each.flops_formula for each in costs),
+        share=totals.seconds / (cost.seconds or 1),
+        measured=measured_seconds(totals, measured) if measured else None,
         labels=Counter(each.label for each in nodes).most_common(),
         operands=_operands(cost, node) if node else [],
         detail_titles=DETAILS,

@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from workbench.analysis.cost import Cost
+from workbench.analysis.cost import Cost, Totals
 from workbench.ir import Node
 from workbench.units import format_bytes, format_seconds
 
@@ -12,28 +12,15 @@ SHADES = 5
 _WIDEST_RANGE = 2**SHADES  # wider, and all that matters would have the last shade
 
 
-@dataclass(frozen=True)
-class Totals:
-    """Sums over some nodes. `measured` is None until the version has been profiled."""
+Measured = Mapping[str, float]  # seconds, by node; empty until the version has been profiled
 
-    bytes: int
-    flops: int
-    predicted: float
-    measured: float | None
 
-    @classmethod
-    def of(cls, nodes: Sequence[Node], cost: Cost, measured: Mapping[str, float]) -> "Totals":
-        costs = [cost.nodes[node.name] for node in nodes]
-        return cls(
-            sum(each.bytes for each in costs),
-            sum(each.flops for each in costs),
-            sum(each.seconds for each in costs),
-            sum(measured[node.name] for node in nodes) if measured else None,
-        )
+def totals_of(nodes: Sequence[Node], cost: Cost) -> Totals:
+    return Totals({node.name: cost.nodes[node.name] for node in nodes})
 
-    @property
-    def intensity(self) -> float:
-        return self.flops / max(self.bytes, 1)
+
+def measured_seconds(totals: Totals, measured: Measured) -> float:
+    return sum(measured[name] for name in totals.nodes)
 
 
 def format_intensity(intensity: float) -> str:
@@ -44,14 +31,14 @@ def format_intensity(intensity: float) -> str:
 class Metric:
     title: str
     format: Callable[[float], str]
+    value: Callable[[Totals, Measured], float]
 
 
-# Each is named after its attribute of `Totals`.
 METRICS = {
-    "bytes": Metric("Bytes moved", format_bytes),
-    "intensity": Metric("Intensity", format_intensity),
-    "predicted": Metric("Predicted time", format_seconds),
-    "measured": Metric("Measured time", format_seconds),
+    "bytes": Metric("Bytes moved", format_bytes, lambda totals, _: totals.bytes),
+    "intensity": Metric("Intensity", format_intensity, lambda totals, _: totals.intensity),
+    "predicted": Metric("Predicted time", format_seconds, lambda totals, _: totals.seconds),
+    "measured": Metric("Measured time", format_seconds, measured_seconds),
 }
 
 

@@ -69,21 +69,18 @@ def sizes(session: Session) -> Markup:
     return render("sizes", sliders=sliders, session=session)
 
 
-def folded_graph(session: Session) -> tuple[FoldedGraph, str]:
-    """The graph, and the metric that colours it."""
+def folded_graph(session: Session) -> FoldedGraph:
     measured = session.measured
-    metric = "predicted" if session.metric == "measured" and not measured else session.metric
-    return FoldedGraph(session.workspace.cost(), session.folding, metric, measured, session.selection), metric
+    metric = METRICS["predicted" if session.metric == "measured" and not measured else session.metric]
+    return FoldedGraph(session.workspace.cost(), session.folding, metric, measured, session.selection)
 
 
 def graph(session: Session, *, live: bool = True) -> Markup:
-    folded, metric = folded_graph(session)
     return render(
         "graph",
         session=session,
         live=live,
-        folded=folded,
-        metric=metric,
+        folded=folded_graph(session),
         metrics=METRICS,
         shades=SHADES,
         hits=len(session.hits()) if session.query else 0,
@@ -178,13 +175,11 @@ def side_tabs(session: Session) -> Markup:
 
 def snapshot(session: Session, parts: Collection[str]) -> Markup:
     """What a saved notebook keeps of these parts."""
-    folded, metric = folded_graph(session) if "graph" in parts else (None, session.metric)
     return render(
         "output",
         kind="snapshot",
         workspace=session.workspace,
-        picture=folded and folded.picture,
-        metric=METRICS[metric],
+        folded=folded_graph(session) if "graph" in parts else None,
         diff=(shown := session.diff),
         changes=session.changes(shown) if "diff" in parts else [],
         profile=session.profile if "run" in parts else None,

@@ -54,7 +54,11 @@ def _log_axis(title: str, values: Sequence[float], format_value: Callable[[float
 def _names_axis(names: Sequence[str]) -> dict[str, Any]:
     places = list(range(len(names)))
     return _axis(
-        "", tickvals=places, ticktext=list(map(_text, names)), autorange="reversed", showgrid=False, 
+        "",
+        tickvals=places,
+        ticktext=list(map(_text, names)),
+        autorange="reversed",
+        showgrid=False,
     )
 
 

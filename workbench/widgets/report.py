@@ -20,7 +20,7 @@ _MOST_BOXES, _MOST_CHANGES, _MOST_SUGGESTIONS = 80, 8, 10
 def report_html(workspace: Workspace) -> str:
     session = Session(workspace)
     session.folding, session.metric = Folding(_MOST_BOXES), "measured"
-    folded, _ = panels.folded_graph(session)
+    folded = panels.folded_graph(session)
     cost, measured = workspace.cost(), session.measured_as_estimated
     diff = workspace.diff(0, workspace.history.current)
     changes = changes_of(diff)

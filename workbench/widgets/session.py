@@ -138,9 +138,9 @@ class Session:
 
     def suggestions(self) -> list[tuple[int, Suggestion]]:
         """Those for the selection, or all, each with its rank among all."""
-        names = {name for node in self.selected_nodes for name in (node.name, *node.outputs)}
+        names = {node.name for node in self.selected_nodes}
         ranked = enumerate(self.workspace.suggest(None))
-        return [(rank, each) for rank, each in ranked if not names or not names.isdisjoint(each.transform.names())]
+        return [(rank, each) for rank, each in ranked if not names or names & each.nodes]
 
     def hits(self) -> list[Node]:
         """The nodes whose label, name, values or origins hold the query."""

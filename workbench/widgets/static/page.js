@@ -25,12 +25,12 @@ function wire(root, send) {
     if (event.target.matches("[role=button]") && [" ", "Enter"].includes(event.key)) {
       event.preventDefault();
       press(event.target);
-    } else if (event.key === "Enter" && event.target.matches(".wb-search input")) {
-      event.preventDefault();
-      sendForm(event.target.form);
     } else if (event.key === "Escape" && slot?.contains(event.target)) send({ action: "select", key: null });
   });
-  root.addEventListener("submit", (event) => event.preventDefault());
+  root.addEventListener("submit", (event) => {
+    event.preventDefault();
+    sendForm(event.target);
+  });
   root.addEventListener("input", ({ target }) => {
     // A redraw must not take back what is being typed or dragged, nor change the stops under the thumb.
     target.beingEdited ||= target.dataset.stops ?? true;

@@ -57,6 +57,11 @@ function render({ model, el }) {
   const viewport = wire(root, send);
   const loadPlotly = plotlyLoader(model);
 
+  // Otherwise JupyterLab takes Enter, the arrows and letters for its own commands. Saving and running still reach it.
+  root.addEventListener("keydown", (event) => {
+    if (!(event.ctrlKey || event.metaKey || (event.shiftKey && event.key === "Enter"))) event.stopPropagation();
+  });
+
   function fill(slot) {
     morph(slot, model.get(`${slot.dataset.slot}_html`));
     if (slot.dataset.slot === "graph") viewport.redrawn();
