@@ -1,5 +1,4 @@
 import numpy as np
-import pytest
 
 import workbench as wb
 from support import MACHINE, build

@@ -174,7 +174,7 @@ def test_parts_follow_code_and_a_saved_notebook_keeps_its_pictures(notebook, lab
     expect(reopened.page.locator(".wb-snapshot").first).to_contain_text("Recognize gelu")
     expect(reopened.page.locator(".wb-snapshot img").first).to_be_visible()
     expect(reopened.page.get_by_text("model not found").first).to_be_hidden()
-    expect(reopened.page.locator(".js-plotly-plot")).to_be_visible()
+    expect(reopened.page.locator(".jp-RenderedPlotly").locator("img, svg").first).to_be_visible()
     reopened.close()
 
 

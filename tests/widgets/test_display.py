@@ -86,8 +86,8 @@ def test_the_profile_is_a_table_and_a_figure(ws):
     profile = ws.profile(target="reference", runs=2)
     assert profile.by_code[0].name in Page(profile._repr_html_()).attributes("title")
     measured, bound, *roofline = profile.figure().data
-    assert list(measured.x) == [each.seconds for each in profile.by_code[:10]]
-    assert list(bound.x) == [each.bound_seconds for each in profile.by_code[:10]]
+    assert list(measured.x) == [each.seconds for each in profile.by_code[:9]]
+    assert list(bound.x) == [each.bound_seconds for each in profile.by_code[:9]]
     assert max(roofline[0].y) == ws.machine.flops_per_second
     timeline = panels.figures(Session(ws))["timeline"]()["data"]
     assert sorted(name for trace in timeline for name in trace["customdata"]) == sorted(ws.graph.nodes)

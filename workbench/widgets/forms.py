@@ -4,7 +4,7 @@ import ast
 import dataclasses
 import inspect
 import typing
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -84,7 +84,7 @@ def _value(name: str, text: str, annotation: Any) -> Any:
         classes = {each.__name__: each for each in _dataclasses_in(annotation)}
         value = _evaluate(ast.parse(text.strip(), mode="eval").body, classes)
         expected = typing.get_origin(annotation) or annotation
-        if (expected is tuple or dataclasses.is_dataclass(expected)) and not isinstance(value, expected):
+        if (expected is tuple or dataclasses.is_dataclass(expected)) and type(value) is not expected:
             raise TypeError(f"it is {type(value).__name__}")
         return value
     except (KeyError, ValueError, TypeError, SyntaxError) as error:
@@ -112,11 +112,18 @@ class Form:
         return cls(type(step), texts, "repeats" if alike else "here", step, alike)
 
     @classmethod
-    def suggested(cls, step: Transform, selected: Collection[str]) -> "Form":
-        """Of a step at many places, the form shows one that is selected."""
+    def suggested(cls, step: Transform, graph: Graph, selected: Sequence[Node]) -> "Form":
+        """Of a step at many places, the form shows the one that runs nearest to the selection."""
         if isinstance(step, Repeated):
-            here = next((each for each in step.steps if any(name in selected for name in each.names())), step.steps[0])
-            return cls.of(here, step)
+            places = {name: place for place, name in enumerate(graph.nodes)}
+            middle = places[selected[len(selected) // 2].name] if selected else 0
+            names = {node.name for node in selected}
+
+            def distance(each: Transform) -> tuple[bool, int]:
+                named = [name for name in each.names() if name in places]
+                return names.isdisjoint(named), min((abs(places[name] - middle) for name in named), default=0)
+
+            return cls.of(min(step.steps, key=distance), step)
         if isinstance(step, Everywhere):
             return dataclasses.replace(cls.blank(step.kind), scope="everywhere")
         return cls.of(step)

@@ -19,6 +19,7 @@ from workbench.widgets.session import Session
 from workbench.workspace import Workspace
 
 PARTS = ("graph", "actions", "inspector", "diff", "history", "sizes", "run")
+_MOST_RANKED_WHILE_DRAGGING = 1000  # nodes; past it, the suggestions wait until a slider is let go
 _TABS_WITH_A_SIDE = ("graph", "diff")
 
 
@@ -59,7 +60,7 @@ class Workbench(anywidget.AnyWidget):
 
     def _ipython_display_(self) -> None:
         """The widget, then a picture that it hides: a reopened notebook has the picture but not the widget."""
-        bundle, metadata = self._repr_mimebundle_()
+        bundle, metadata = self._repr_mimebundle_() or ({}, {})
         display(bundle, metadata=metadata, raw=True)
         self.redraw()
         self._saved_html = self._snapshot()
@@ -105,19 +106,21 @@ class Views:
 
     def click(self, message: dict[str, Any]) -> None:
         with self.session.lock:
+            is_dragging = message.pop("dragging", False)
             self._clicking = True
             try:
                 self.session.do(**message)
             finally:
                 self._clicking = False
-            self.redraw()
+            is_large = len(self.session.workspace.graph.nodes) > _MOST_RANKED_WHILE_DRAGGING
+            self.redraw(without=["actions"] if is_dragging and is_large else [])
 
-    def redraw(self) -> None:
+    def redraw(self, without: Collection[str] = ()) -> None:
         with self.session.lock:
             self.session.follow()
             for widget in self._widgets.values():
                 if widget.comm:
-                    widget.redraw()
+                    widget.redraw(without)
 
     def _changed(self) -> None:
         with self.session.lock:

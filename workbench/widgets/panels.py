@@ -130,7 +130,7 @@ def _named_profiles(workspace: Workspace) -> dict[str, Profile]:
     profiles = sorted(workspace.profiles.items())
     mixed = len({profile.cost.setting.size_items for _, profile in profiles}) > 1
     return {
-        f"version {number} on {target}" + (f" ({sizes_text(profile.cost.sizes)})" if mixed else ""): profile
+        f"version {number} on {target}" + (f"\n{sizes_text(profile.cost.sizes)}" if mixed else ""): profile
         for (number, target), profile in profiles
     }
 

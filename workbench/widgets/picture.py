@@ -23,7 +23,14 @@ _THINNEST, _THICKEST = 1.0, 8.0
 
 
 def _letters(text: str) -> float:
-    return sum(1.8 if unicodedata.east_asian_width(c) in "WF" else 1.2 if c.isupper() else 1 for c in text)
+    """The width of a text, in average letters."""
+
+    def width(letter: str) -> float:
+        if unicodedata.east_asian_width(letter) in "WF":
+            return 1.8
+        return 1.35 if letter in "mw+…" or letter.isupper() else 0.7 if letter in "ijl./ " else 1
+
+    return sum(map(width, text))
 
 
 @dataclass(eq=False)
@@ -64,7 +71,7 @@ class Box:
         if not self.subtitle:
             return Outline(title + _PADDING, 24)
         subtitle = _letters(self.subtitle) * _SMALL_LETTER + _FIGURE_WIDTH
-        width = max(title, subtitle, *(_letters(line) * _CODE_LETTER for line in self.lines))
+        width = max(title, subtitle, *(len(line) * _CODE_LETTER for line in self.lines))
         return Outline(math.ceil(width) + _PADDING, 42 + (len(self.lines) * _LINE_HEIGHT + 10 if self.lines else 0))
 
 

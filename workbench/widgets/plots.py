@@ -17,7 +17,7 @@ Figure = dict[str, Any]
 _BLUE, _ORANGE, _GREY = "#2b8ccb", "#e69f00", "#8a919c"
 _GRID = "rgba(138, 145, 156, 0.25)"
 _LIMITS = {"compute": (_BLUE, "circle"), "memory": (_ORANGE, "diamond")}
-_SLOWEST = 10
+_SLOWEST = 9
 
 
 def _text(text: str) -> str:
@@ -51,12 +51,16 @@ def _log_axis(title: str, values: Sequence[float], format_value: Callable[[float
     return _axis(title, type="log", range=[low, high], tickvals=ticks, ticktext=list(map(format_value, ticks)))
 
 
+def _row_label(title: str, note: str = "") -> str:
+    return _text(title) + (f'<br><span style="font-size: 9.5px">{_text(note)}</span>' if note else "")
+
+
 def _names_axis(names: Sequence[str]) -> dict[str, Any]:
     places = list(range(len(names)))
     return _axis(
         "",
         tickvals=places,
-        ticktext=list(map(_text, names)),
+        ticktext=[_row_label(*name.split("\n", 1)) for name in names],
         autorange="reversed",
         showgrid=False,
     )
@@ -116,7 +120,8 @@ def _bars(name: str, lengths: Sequence[float], colour: str, **more: Any) -> dict
 
 def slowest_kernels(profile: Profile) -> Figure:
     kernels = profile.by_code[:_SLOWEST]
-    names = [shortened(each.label, 24) + (f" ({each.calls} calls)" if each.calls > 1 else "") for each in kernels]
+    labels = [shortened(each.label, 24) + (f" ({each.calls} calls)" if each.calls > 1 else "") for each in kernels]
+    names = [f"{label}\n{shortened(each.name, 30)}" for label, each in zip(labels, kernels, strict=True)]
     measured, bounds = [each.seconds for each in kernels], [each.bound_seconds for each in kernels]
     traces = [_bars("measured", measured, _BLUE, **_about(kernels)), _bars("bound", bounds, _GREY, **_about(kernels))]
     return _figure(traces, _linear_axis("time", max(measured + bounds, default=0), format_seconds), _names_axis(names))

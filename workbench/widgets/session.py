@@ -220,7 +220,7 @@ class Session:
         found = self.workspace.suggest(None)[rank : rank + 1]
         if not found or found[0].title != title:
             raise WorkbenchError("That suggestion was for another version or other sizes.")
-        self._preview(Form.suggested(found[0].transform, {node.name for node in self.selected_nodes}))
+        self._preview(Form.suggested(found[0].transform, self.workspace.graph, self.selected_nodes))
 
     @action
     def begin(self, kind: str) -> None:

@@ -6,6 +6,11 @@ function wire(root, send) {
   const sendFor = (element, values = {}) => send({ ...values, ...JSON.parse(element.dataset.do) });
   const sendForm = (form) => sendFor(form, Object.fromEntries(new FormData(form)));
 
+  function slide(slider, dragging) {
+    const stops = JSON.parse(slider.beingEdited || slider.dataset.stops);
+    sendFor(slider, { value: String(stops[slider.value]), dragging });
+  }
+
   function press(element) {
     if (element.matches("[data-resets-view]")) viewport.reset();
     if (element.matches(".control")) viewport.justFolded = element.parentNode.querySelector(".body").dataset.do;
@@ -34,12 +39,13 @@ function wire(root, send) {
   root.addEventListener("input", ({ target }) => {
     // A redraw must not take back what is being typed or dragged, nor change the stops under the thumb.
     target.beingEdited ||= target.dataset.stops ?? true;
-    if (target.type === "range") sendFor(target, { value: String(JSON.parse(target.beingEdited)[target.value]) });
+    if (target.type === "range") slide(target, true);
   });
   root.addEventListener("change", ({ target }) => {
+    if (target.type === "range") slide(target, false);
+    else if (target.matches("[data-eager] *")) sendForm(target.form);
+    else if (target.dataset.do) sendFor(target, { [target.name]: target.value });
     target.beingEdited = false;
-    if (target.matches("[data-eager] *")) sendForm(target.form);
-    else if (target.dataset.do && target.name) sendFor(target, { [target.name]: target.value });
   });
   return viewport;
 }
