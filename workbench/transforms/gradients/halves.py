@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from workbench.ir import Graph, GraphBuilder, Node, Symbol, Value
+from workbench.ir import ROW_MAJOR, Graph, GraphBuilder, Node, Value
+from workbench.ir.integers import symbols_of
 from workbench.transforms.gradients.reverse import Reversed
 from workbench.transforms.gradients.tape import is_backward
 
@@ -17,10 +18,13 @@ def _part(graph: Graph, outputs: Sequence[str], computes: Callable[[Node], bool]
             needed |= dict.fromkeys(node.inputs)
     computed = {value for node in nodes for value in node.outputs}.union(graph.constants)
     inputs = [value for value in graph.values if value in needed and value not in computed]
-    # Only an extent that is a bare symbol gives its size.
-    for name in graph.inputs:
-        given = {extent for value in inputs for extent in graph.type(value).shape}
-        if any(isinstance(extent, Symbol) and extent not in given for extent in graph.type(name).shape):
+    # Only an extent that is a bare symbol gives its size, so a size may need one more input.
+    types = [graph.type(value) for value in inputs]
+    missing = set().union(*(node.symbols for node in nodes), *(symbols_of(each.size) for each in types))
+    missing -= {extent for each in types for extent in each.shape}
+    for name in [*graph.inputs, *(value for node in graph.nodes.values() for value in node.outputs)]:
+        if name not in computed and not missing.isdisjoint(graph.type(name).shape):
+            missing -= set(graph.type(name).shape)
             inputs.append(name)
     part = replace(
         graph,
@@ -28,13 +32,14 @@ def _part(graph: Graph, outputs: Sequence[str], computes: Callable[[Node], bool]
         outputs=tuple(outputs),
         nodes={node.name: node for node in reversed(nodes)},
         values={**graph.values, **{value: Value(graph.type(value)) for value in (*inputs, *outputs)}},
+        requirements=(),  # the forward pass has checked them
         defaults={name: default for name, default in graph.defaults.items() if name in inputs},
     )
     return GraphBuilder(part).finish()
 
 
 def halves(original: Graph, found: Reversed) -> tuple[Graph, Graph]:
-    """The forward pass, which gives the `original` outputs and then what it saves, and the backward pass, which takes that.
+    """The forward pass, with what it saves as further outputs, and the backward pass, with that as inputs.
 
     A view is not saved: the backward pass reads through it to what it is a view of.
     """
@@ -45,4 +50,8 @@ def halves(original: Graph, found: Reversed) -> tuple[Graph, Graph]:
 
     backward = _part(graph, list(found.gradients.values()), runs_late)
     saved = [value for value in backward.inputs if graph.producer(value) and value not in outputs]
-    return _part(replace(graph, inputs=original.inputs), [*outputs, *saved], lambda node: True), backward
+    forward = GraphBuilder(replace(graph, inputs=original.inputs, outputs=(*outputs, *saved)))
+    for value in saved:
+        forward.set_layout(value, ROW_MAJOR)
+    forward.prune(backward.outputs)
+    return forward.finish(), backward

@@ -1,0 +1,266 @@
+"""Modules in and out, against PyTorch's own results and autograd."""
+
+import copy
+
+import numpy as np
+import pytest
+
+import workbench as wb
+from support import MACHINE, normal, onnx_model, relative_error
+from workbench.pytorch import from_torch
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("onnxscript")
+nn, functional = torch.nn, torch.nn.functional
+
+
+@pytest.fixture(autouse=True)
+def seeded_on_one_thread():
+    threads = torch.get_num_threads()
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+class Calls(nn.Module):
+    """A function of some layers and of the arguments."""
+
+    def __init__(self, function, **layers):
+        super().__init__()
+        self.function = function
+        for name, layer in layers.items():
+            setattr(self, name, layer)
+
+    def forward(self, *x):
+        return self.function(self, *x)
+
+
+def close(found, expected, tolerance=2e-5):
+    found, expected = (np.asarray(each.detach() if hasattr(each, "detach") else each) for each in (found, expected))
+    assert found.shape == expected.shape
+    # The gradient of a bias before a softmax or a normalisation is rounding error alone.
+    assert relative_error(found, expected) < tolerance or np.abs(found - expected).max() < tolerance
+
+
+def assert_gradients_match_autograd(module, inputs, ws):
+    """Through `gradient`, before and after `optimize`, and through `to_torch`."""
+    names = [name for name in ws.graph.inputs if name not in ws.graph.defaults]
+    inputs = [each.clone().requires_grad_(each.is_floating_point()) for each in inputs]
+    leaves = {name: each for name, each in zip(names, inputs, strict=True) if each.requires_grad}
+    result = module(*inputs)
+    cotangent = torch.randn_like(result) if result.ndim else torch.ones(())
+    wrt = leaves | dict(module.named_parameters())
+    expected = dict(zip(wrt, torch.autograd.grad(result, list(wrt.values()), cotangent), strict=True))
+
+    backward = ws.gradient("output", list(wrt))
+    feed = dict(zip(names, inputs, strict=True)) | ({"output_grad": cotangent} if result.ndim else {})
+    plain = backward.compile("reference")(feed)
+    backward.optimize("cpu")
+    for found in (plain, backward.compile("cpu", threads=1)(feed)):
+        close(found["output"], result)
+        for name, gradient in expected.items():
+            close(found[f"{name}_grad"], gradient)
+
+    ours = ws.to_torch()
+    wrt = leaves | dict(ours.named_parameters())
+    assert list(wrt) == list(expected)
+    for name, gradient in zip(wrt, torch.autograd.grad(ours(*inputs), list(wrt.values()), cotangent), strict=True):
+        close(gradient, expected[name])
+    return ours
+
+
+def test_encoder_layer_with_padding_and_dynamic_sizes():
+    layer = nn.TransformerEncoderLayer(32, 4, 64, 0.0, "gelu", 1e-12, batch_first=True)
+    module = Calls(lambda self, x, padding: self.layer(x, src_key_padding_mask=padding), layer=layer)
+
+    def inputs(batch, length):
+        return torch.randn(batch, length, 32), torch.arange(length) >= torch.randint(2, length, (batch, 1))
+
+    sizes = {0: "batch", 1: "length"}
+    ws = from_torch(module, inputs(2, 7), dynamic={"x.0": sizes, "x.1": sizes}, machine=MACHINE)
+    assert ws.sizes == {"batch": 2, "length": 7}
+    assert ("layer", "linear1") in {origin.scope for node in ws.graph.nodes.values() for origin in node.origins}
+    assert_gradients_match_autograd(module, inputs(3, 19), ws)
+
+
+def test_convolution_block_with_batch_norm_in_training_mode():
+    module = nn.Sequential(
+        nn.Conv2d(3, 8, 3, stride=2, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(3, 2, 1),
+        nn.Conv2d(8, 4, 3, padding=1, groups=2),
+    )  # fmt: skip
+    nn.init.normal_(module[1].weight)
+    ws = from_torch(module, torch.randn(1, 3, 13, 12), dynamic={"input": {0: "batch"}}, machine=MACHINE)
+    ours = assert_gradients_match_autograd(module, [torch.randn(4, 3, 13, 12) + 1], ws)
+    assert ours.state_dict().keys() == module.state_dict().keys()
+    for name, expected in module.state_dict().items():
+        close(ours.state_dict()[name], expected)
+    with pytest.raises(wb.WorkbenchError, match="traced in training mode"):
+        ours.eval()(torch.randn(4, 3, 13, 12))
+
+
+def test_tied_embedding_with_padding_and_cross_entropy():
+    table, head = nn.Embedding(11, 8, padding_idx=0), nn.Linear(8, 11)
+    head.weight = table.weight
+
+    def loss(self, tokens, labels):
+        return functional.cross_entropy(self.head(self.table(tokens)).flatten(0, 1), labels.flatten())
+
+    module, (tokens, labels) = Calls(loss, table=table, head=head), torch.randint(0, 11, (2, 4, 9))
+    tokens[0, :3], labels[1, :4] = 0, -100
+    assert_gradients_match_autograd(module, [tokens, labels], from_torch(module, (tokens, labels), machine=MACHINE))
+
+
+def test_detach_and_no_grad_stop_the_gradient_even_after_fusion():
+    def function(self, x):
+        y = self.linear(x)
+        with torch.no_grad():
+            scale = y.abs().mean()
+        return (y.round() - y).detach() + y * scale + y.data * y
+
+    module, x = Calls(function, linear=nn.Linear(4, 3)), torch.randn(5, 4)
+    ws = from_torch(module, x, machine=MACHINE)
+    assert_gradients_match_autograd(module, [x], ws)
+    ws.optimize("cpu")
+    assert_gradients_match_autograd(module, [x], ws)
+
+
+def test_activations_at_zero_and_far_from_it():
+    functions = [torch.sigmoid, torch.tanh, torch.relu, torch.abs, functional.softplus, functional.silu]
+    functions += [functional.gelu, functional.elu, functional.mish]
+    module = Calls(lambda self, x: torch.stack([function(x) for function in functions]))
+    x = torch.tensor([-200.0, -30.0, -1.0, 0.0, 1.0, 30.0, 200.0])
+    assert_gradients_match_autograd(module, [x], from_torch(module, x, machine=MACHINE))
+
+
+def classifier():
+    return nn.Sequential(nn.Linear(6, 32), nn.LayerNorm(32), nn.GELU(), nn.Linear(32, 3))
+
+
+def loss_curve(model, parameters, steps=50, batch=lambda step: 40):
+    optimizer, generator, losses = torch.optim.Adam(parameters, 1e-2), torch.Generator().manual_seed(1), []
+    for step in range(steps):
+        x = torch.randn(batch(step), 6, generator=generator)
+        loss = functional.cross_entropy(model(x), x[:, :3].argmax(1))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return np.array(losses)
+
+
+def test_training_follows_the_loss_curve_of_pytorch():
+    module = classifier()
+    ours = from_torch(module, torch.randn(40, 6), machine=MACHINE).to_torch()
+    untrained = copy.deepcopy(ours)
+    found, expected = loss_curve(ours, ours.parameters()), loss_curve(module, module.parameters())
+    assert expected[-1] < expected[0] / 3
+    np.testing.assert_allclose(found, expected, rtol=1e-3)
+    x = torch.randn(40, 6)
+    with torch.no_grad():
+        close(ours(x), module(x), 1e-3)
+        assert relative_error(untrained(x), module(x)) > 0.5
+
+
+def test_torch_compile_trains_and_updates_running_statistics():
+    module = nn.Sequential(nn.Linear(6, 8, bias=False), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 3))
+    twin = copy.deepcopy(module)
+    compiled = torch.compile(twin, backend="workbench", fullgraph=True)
+    found, expected = (
+        loss_curve(model, model.parameters(), 10, lambda step: 20 + step) for model in (compiled, module)
+    )
+    np.testing.assert_allclose(found, expected, rtol=1e-4)
+    for name, tensor in module.state_dict().items():
+        close(twin.state_dict()[name], tensor, 1e-4)
+    x = torch.randn(5, 6)
+    assert "_Step" in type(compiled(x).grad_fn).__name__
+    with torch.no_grad():
+        close(compiled.eval()(x), twin(x))
+
+
+def test_dropout_draws_a_new_mask_each_step_and_uses_it_in_both_passes():
+    def function(self, x):
+        attended = functional.scaled_dot_product_attention(*[torch.ones(1, 1, 16, 2)] * 3, dropout_p=0.5)
+        return functional.dropout(x, 0.25), attended
+
+    x = torch.ones(4000, requires_grad=True)
+    ours = from_torch(Calls(function), x, machine=MACHINE).to_torch()
+    (first, attended), (second, _) = ours(x), ours(x)
+    assert not torch.equal(first, second) and attended.std() > 0.05
+    assert (first == 0).float().mean().item() == pytest.approx(0.25, abs=0.03)
+    close(torch.autograd.grad(first.sum(), x)[0], first)
+    torch.manual_seed(5)
+    again = ours(x)[0]
+    torch.manual_seed(5)
+    assert torch.equal(again, ours(x)[0])
+
+
+def test_nested_arguments_and_results_survive_saving(tmp_path):
+    class Nested(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.unused = nn.Parameter(torch.randn(3)), nn.Parameter(torch.randn(2))
+
+        def forward(self, pair, power=1, *, total):
+            total += pair[1]
+            return {"scaled": (pair[0] * self.weight) ** power, "more": [pair[1].argmax(), None]}
+
+    module, pair = Nested(), (torch.randn(3), torch.randn(3))
+    from_torch(module, {"pair": pair, "power": 2, "total": torch.zeros(3)}, machine=MACHINE).save(tmp_path / "m.wbench")
+    ours, total = wb.Workspace.open(tmp_path / "m.wbench").to_torch(), torch.ones(3)
+    found, expected = ours(pair, 2, total=total), module(pair, 2, total=torch.ones(3))
+    close(found["scaled"], expected["scaled"])
+    close(total, 1 + pair[1])
+    assert found["more"] == expected["more"]
+    found["scaled"].sum().backward()
+    assert ours.unused.grad is None and ours.weight.grad is not None
+    with pytest.raises(wb.WorkbenchError, match="'power' is unlike 2"):
+        ours(pair, 3, total=total)
+
+
+def test_the_weights_of_an_onnx_model_can_be_trained():
+    weights = {"w": normal(4, 3), "b": normal(3)}
+    text = "m (float[n, 4] x) => (float[n, 3] y) { p = MatMul(x, w)  s = Add(p, b)  y = Tanh(s) }"
+    ws = wb.load(onnx_model(text, **weights), machine=MACHINE)
+    ws.optimize("cpu")
+    ours, x = ws.to_torch(), torch.randn(5, 4)
+    w, b = (torch.tensor(each, requires_grad=True) for each in weights.values())
+    ours(x).square().sum().backward()
+    torch.tanh(x @ w + b).square().sum().backward()
+    close(ours.w.grad, w.grad)
+    close(ours.b.grad, b.grad)
+
+    result = ours(x.requires_grad_())
+    with torch.no_grad():
+        ours.w += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()
+
+
+def test_frozen_weights_are_constants():
+    module, x = nn.Sequential(nn.Conv1d(2, 3, 2), nn.BatchNorm1d(3)).eval(), torch.randn(2, 2, 5)
+    ws = from_torch(module, x, frozen=True, machine=MACHINE)
+    ws.optimize("cpu")
+    assert ws.graph.inputs == ("input",)
+    close(ws.compile(threads=1)({"input": x})["output"], module(x))
+
+
+def test_refusals():
+    class Sign(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.sign())
+        backward = staticmethod(lambda ctx, g: g)
+
+    x = torch.randn(3, 6)
+    for module, arguments, message in [
+        (Calls(lambda self, x: Sign.apply(x)), {}, "custom torch.autograd.Function"),
+        (Calls(lambda self, x: x if x.sum() > 0 else -x), {}, "PyTorch cannot export the module"),
+        (classifier(), {"dynamic": {"inputs": {0: "n"}}}, "did you mean 'input'"),
+        (classifier(), {"dynamic": {"input": {2: "n"}}}, "has 2 dimensions"),
+        (classifier(), {"dynamic": {"input": {1: "n"}}}, "PyTorch cannot export the module"),
+        (torch.relu, {}, "expected a torch.nn.Module"),
+    ]:
+        with pytest.raises(wb.WorkbenchError, match=message):
+            from_torch(module, x, **arguments)
+    compiled = torch.compile(lambda x: Sign.apply(x) * 2, backend="workbench")
+    with pytest.raises(wb.WorkbenchError, match=r"custom torch\.autograd\.Function"):
+        compiled(x.requires_grad_())

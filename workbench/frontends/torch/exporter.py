@@ -1,0 +1,158 @@
+"""From a module to a graph, in which every tensor that the module trains or writes to is an input."""
+
+import logging
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import onnx_ir
+import torch
+
+from workbench.errors import ModelError, WorkbenchError
+from workbench.frontends.onnx import import_model
+from workbench.frontends.torch.arrays import to_array
+from workbench.frontends.torch.training import KeepTraining, restore_attention_dropout
+from workbench.ir import Graph, GraphBuilder, Stored
+from workbench.ir.kernel import unused_names
+
+Tensors = dict[str, torch.Tensor]
+Dynamic = Mapping[str, Mapping[int, str]]  # for an input, the name of the size along some of its dimensions
+
+_SCOPES = "pkg.torch.onnx.name_scopes"
+_HELD = "module"  # the attribute of the wrapper, which the exporter puts before every name
+
+
+@dataclass(frozen=True)
+class Exported:
+    graph: Graph
+    updates: dict[str, str]  # for each input or buffer that is written to, the output with its final value
+
+
+class _Flat(torch.nn.Module):
+    """Takes and gives plain tensors. The exporter drops writes, so all that may have been written to is returned too."""
+
+    def __init__(self, module: torch.nn.Module, call: Callable[[Tensors], Tensors], names: list[str], frozen: bool):
+        super().__init__()
+        self.add_module(_HELD, module)
+        self.call, self.names, self.frozen = call, names, frozen
+        self.seen: Callable[[list[str]], None] = (results := list[str]()).extend
+        self.results = lambda: list(dict.fromkeys(results))  # a closure, as tracing restores the attributes
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        with (mode := KeepTraining(self.frozen)):
+            results = self.call(dict(zip(self.names, tensors, strict=True)))
+        self.seen(list(results))
+        return tuple(each.clone() for each in (*mode.marked(list(results.values())), *tensors, *self.buffers()))
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter warns of training mode, which is dealt with here, and of packages that it could do without."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+def _export(flat: _Flat, inputs: Tensors, dynamic: Dynamic) -> onnx_ir.Model:
+    shapes = tuple(dict.fromkeys(dynamic.get(name, ()), torch.export.Dim.DYNAMIC) for name in inputs)
+    # Copies, as tracing takes tensors that share memory to be one input.
+    examples = tuple(each.detach().clone(memory_format=torch.contiguous_format) for each in inputs.values())
+    try:
+        # Otherwise an example with a batch of 1 would fix that size.
+        with _quietly(), torch.enable_grad(), torch.fx.experimental._config.patch(backed_size_oblivious=True):
+            traced = torch.export.export(flat, examples, dynamic_shapes=(shapes,) if dynamic else None, strict=False)
+            program = torch.onnx.export(traced, dynamo=True, optimize=False, verbose=False)
+    except WorkbenchError as error:
+        raise ModelError(f"the module cannot be imported: {error}") from None
+    except Exception as error:  # the module's own code runs here, and may raise anything
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        reason = " ".join(str(cause).strip().splitlines()[:3])
+        raise ModelError(f"PyTorch cannot export the module: {type(cause).__name__}: {reason}") from error
+    assert program is not None
+    return program.model
+
+
+def _source(value: onnx_ir.Value) -> onnx_ir.Value:
+    while (node := value.producer()) is not None and node.op_type == "Identity" and node.inputs[0] is not None:
+        value = node.inputs[0]
+    return value
+
+
+def _weights(graph: onnx_ir.Graph, module: torch.nn.Module) -> dict[str, onnx_ir.Value]:
+    """By the module's own names. Tied weights become one, under the name that `named_parameters` gives."""
+    everything = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
+    first_names = {id(tensor): name for name, tensor in reversed(everything)}
+    found: dict[str, onnx_ir.Value] = {}
+    for name, tensor in everything:
+        value = graph.initializers.get(f"{_HELD}.{name}")
+        if value is not None and (first := found.setdefault(first_names[id(tensor)], value)) is not value:
+            value.replace_all_uses_with(first)
+            del graph.initializers[f"{_HELD}.{name}"]
+    return found
+
+
+def _rename(graph: onnx_ir.Graph, named: dict[str, onnx_ir.Value]) -> None:
+    values = [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]
+    taken = {*named, *(value.name for value in values)}
+    for value in values:
+        if value.name in named:
+            taken.add(name := next(unused_names(str(value.name), taken)))
+            value.name = name
+    for name, value in named.items():
+        value.name = name
+    for node in graph.all_nodes():
+        if _SCOPES in node.metadata_props:
+            node.metadata_props[_SCOPES] = re.sub(rf"'{_HELD}(\.|(?='))", "'", node.metadata_props[_SCOPES])
+
+
+def import_module(
+    module: torch.nn.Module, call: Callable[[Tensors], Tensors], inputs: Tensors, dynamic: Dynamic, *, frozen: bool
+) -> Exported:
+    """Trace `call`, which runs `module` on named tensors. Weights that require a gradient become parameters."""
+    flat = _Flat(module, call, list(inputs), frozen)
+    model = _export(flat, inputs, dynamic)
+    graph, results = model.graph, flat.results()
+    restore_attention_dropout(graph)
+    weights, buffers = _weights(graph, module), dict(module.named_buffers())
+    named = dict(zip(inputs, graph.inputs, strict=True))
+    for name, value in named.items():
+        value.shape = onnx_ir.Shape([dynamic.get(name, {}).get(d, n) for d, n in enumerate(inputs[name].shape)])
+    if shared := named.keys() & weights.keys():
+        raise ModelError(f"{min(shared)!r} is the name of both an argument and a weight of the module")
+    named |= weights
+
+    outputs: dict[str, onnx_ir.Value] = {}
+    for name, value in zip(results, graph.outputs, strict=False):
+        outputs[next(unused_names(name, named.keys() | outputs.keys()))] = value
+    updates = {}
+    for name, value in zip([*inputs, *buffers], list(graph.outputs)[len(results) :], strict=True):
+        if _source(value) is not named[name]:
+            updates[name] = next(unused_names(f"{name}_updated", named.keys() | outputs.keys()))
+            outputs[updates[name]] = value
+    graph.outputs.clear()
+    graph.outputs.extend(outputs.values())
+    _rename(graph, named | outputs)
+
+    state = {name: each for name, each in module.named_parameters() if each.requires_grad and not frozen}
+    state |= {name: each for name, each in buffers.items() if name in updates}
+    for name in state.keys() & weights.keys():
+        del graph.initializers[name]
+    graph.inputs.extend(weights[name] for name in state if name in weights)
+    builder = GraphBuilder(import_model(onnx_ir.to_proto(model))[0])
+    builder.prune(list(builder.values))
+    defaults = {name: Stored(to_array(name, each).copy()) for name, each in state.items()}
+    for name, default in defaults.items():
+        if name not in weights:  # the module never uses it
+            builder.add_input(name, default.type)
+    return Exported(replace(builder.finish(), inputs=(*inputs, *state), defaults=defaults), updates)

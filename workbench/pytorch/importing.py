@@ -1,0 +1,117 @@
+"""A workspace for a module: which tensors it takes and gives, and which of their sizes may vary."""
+
+import copy
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from workbench.analysis.machine import Machine
+from workbench.backends.calling import Parameter, Update
+from workbench.backends.structure import Group, Leaf, Literal, Slot, assemble, contents
+from workbench.errors import InputError, ModelError
+from workbench.frontends.torch import import_module
+from workbench.frontends.torch.exporter import Dynamic, Tensors
+from workbench.ir.graph import close_match
+from workbench.pytorch.signature import ModuleSignature, fixed, flatten
+from workbench.transforms.gradients.seeding import SEED, with_seed
+from workbench.workspace import Workspace
+
+
+def _positions(module: torch.nn.Module, count: int) -> tuple[str, ...]:
+    names = []
+    for each in inspect.signature(module.forward).parameters.values():
+        if each.kind <= each.POSITIONAL_OR_KEYWORD:
+            names.append(each.name)
+        elif each.kind == each.VAR_POSITIONAL:
+            names += [f"{each.name}.{place}" for place in range(count - len(names))]
+    if count > len(names):
+        raise InputError(f"{type(module).__name__} takes at most {len(names)} arguments by position, not {count}")
+    return tuple(names)
+
+
+def _refilled(example: Any, slot: Slot, tensors: Tensors) -> Any:
+    """The example of an argument, with other tensors in it."""
+    if not isinstance(slot, Group):
+        return tensors[slot.name] if isinstance(slot, Leaf) else example
+    kind = contents(example)
+    old = example if kind is None or isinstance(example, Mapping) else kind[1]
+    items = [_refilled(old[key], item, tensors) for key, item in zip(slot.keys, slot.items, strict=True)]
+    if isinstance(example, Mapping | tuple | list):
+        return example._make(items) if hasattr(example, "_make") else assemble(slot, items)
+    twin = copy.copy(example)
+    vars(twin).update(zip(slot.keys, items, strict=True))
+    return twin
+
+
+def _literal(name: str, value: Any) -> Slot:
+    if value is None or isinstance(value, bool | int | float | str):
+        return Literal(value)
+    raise ModelError(f"its result {name!r} is a {type(value).__name__}, not a tensor or a container of tensors")
+
+
+def _renamed(slot: Slot, names: dict[str, str]) -> Slot:
+    if isinstance(slot, Group):
+        return Group(slot.kind, slot.keys, tuple(_renamed(item, names) for item in slot.items))
+    return Leaf(names[slot.name]) if isinstance(slot, Leaf) else slot
+
+
+def _typical_sizes(dynamic: Dynamic, inputs: Tensors) -> dict[str, int]:
+    if not isinstance(dynamic, Mapping) or not all(isinstance(each, Mapping) for each in dynamic.values()):
+        raise InputError(f'dynamic must have the form {{"x": {{0: "batch"}}}}, not {dynamic!r}')
+    sizes: dict[str, int] = {}
+    for name, dimensions in dynamic.items():
+        if name not in inputs:
+            raise InputError(f"there is no input {name!r} (there are {', '.join(inputs)}){close_match(name, inputs)}")
+        for d, size in dimensions.items():
+            if d not in range(inputs[name].ndim) or not isinstance(size, str) or not size.isidentifier():
+                raise InputError(f"{name!r} has {inputs[name].ndim} dimensions, so {d!r}: {size!r} names none of them")
+            if sizes.setdefault(size, extent := inputs[name].shape[d]) != extent:
+                raise InputError(f"the size {size} is {extent} in the example of {name!r}, but {sizes[size]} before")
+    return sizes
+
+
+def _has_two_modes(module: torch.nn.Module) -> bool:
+    def differs(layer: torch.nn.Module) -> bool:
+        is_dropout = isinstance(layer, torch.nn.modules.dropout._DropoutNd)
+        ratio = layer.p if is_dropout else getattr(layer, "dropout", None)
+        return getattr(layer, "track_running_stats", False) or (isinstance(ratio, float) and ratio > 0)
+
+    return any(map(differs, module.modules()))
+
+
+def open_module(
+    module: torch.nn.Module, examples: Any, dynamic: Dynamic, frozen: bool, machine: str | Machine | None
+) -> Workspace:
+    if not isinstance(module, torch.nn.Module):
+        raise InputError(f"expected a torch.nn.Module, not {type(module).__name__}")
+    by_keyword = isinstance(examples, Mapping)
+    args = () if by_keyword else examples if type(examples) in (tuple, list) else (examples,)
+    positions = _positions(module, len(args))
+    arguments = dict(examples) if by_keyword else dict(zip(positions, args, strict=False))
+    inputs: Tensors = {}
+    slots = {name: flatten(value, name, inputs, fixed) for name, value in arguments.items()}
+    for name, example in inputs.items():
+        if not isinstance(example, torch.Tensor):
+            raise InputError(f"the example of {name!r} must be a torch.Tensor, not {type(example).__name__}")
+    sizes = _typical_sizes(dynamic, inputs)
+    returned: list[tuple[Slot, list[str]]] = []
+
+    def call(tensors: Tensors) -> Tensors:
+        given = {name: _refilled(example, slots[name], tensors) for name, example in arguments.items()}
+        results: Tensors = {}
+        slot = flatten(module(**given) if by_keyword else module(*given.values()), "output", results, _literal)
+        returned.append((slot, list(results)))
+        return results
+
+    exported = import_module(module, call, inputs, dynamic, frozen=frozen)
+    graph, (result, names) = with_seed(exported.graph), returned[-1]
+    signature = ModuleSignature(
+        tuple(Parameter(name, int(inspect.Parameter.POSITIONAL_OR_KEYWORD), slot) for name, slot in slots.items()),
+        _renamed(result, dict(zip(names, graph.outputs, strict=False))),
+        tuple(Update(*update) for update in exported.updates.items()),
+        positions,
+        module.training if _has_two_modes(module) or SEED in graph.inputs else None,
+    )
+    return Workspace(graph, type(module).__name__, sizes=sizes, machine=machine, signature=signature)
