@@ -191,3 +191,9 @@ def test_nothing_that_is_still_needed_is_overwritten():
     assert_refuses(ws, ReuseBuffer("transpose", "exp"), "would have overwritten")
     ws.apply(AbsorbView("transpose"))
     assert_refuses(ws, ReuseBuffer("mul", "exp"), "would have overwritten")
+
+
+def test_a_loop_over_nothing_takes_any_schedule():
+    ws = build(lambda x: primitive("exp", x), x=[2, 0, 4])
+    ws.apply(Vectorize("exp", "i0"))
+    assert_computes(ws, lambda x: np.exp(x))

@@ -2,12 +2,14 @@
 
 import cProfile
 import pstats
+import re
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
 from steps import assert_computes, assert_refuses
 
+import programs
 import workbench as wb
 from benchmarks.editing import SIZES, encoder
 from support import MACHINE, build, labels, normal
@@ -28,6 +30,7 @@ from workbench.transforms import (
     Specialize,
     Tile,
     Transform,
+    expansion,
 )
 from workbench.transforms.base import KINDS
 from workbench.transforms.suggestions import suggest
@@ -200,3 +203,30 @@ def test_fusion_sees_a_dependency_through_a_computed_size():
     assert_refuses(ws, FuseStages("mul", "expand"), "must run after mul and before expand")
     ws.optimize()
     assert_computes(ws, lambda x: np.repeat(2 * x[:, None], (x > 0).sum(), 1))
+
+
+def test_steps_within_a_body_are_suggested():
+    ws = build(recurrence, x=[200, 300], w=normal(200, 200))
+    inner = next(each for each in ws.suggest() if each.title.endswith("in the body of loop"))
+    assert ws.apply(inner).seconds_saved == pytest.approx(inner.seconds_saved)
+
+
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [("jacobi2d", 100), ("heat3d", 50), ("softmax", 1), ("residual_layernorm", 1), ("horizontal_diffusion", 1),
+     ("atax", 2), ("nearest_centre", 1)],
+)  # fmt: skip
+def test_array_programs_take_one_kernel_for_each_sweep(name, kernels):
+    function = getattr(programs, name)
+    dtype, shapes = programs.PROGRAMS[function]
+    ws = wb.trace(function, *(np.empty(shape, dtype) for shape in shapes), machine=MACHINE)
+    ws.optimize()
+    assert len(ws.graph.nodes) == kernels
+
+
+@pytest.mark.usefixtures("own_kinds")
+def test_the_manuals_examples_run(monkeypatch, pytestconfig):
+    monkeypatch.setattr(expansion, "EXPANDERS", dict(expansion.EXPANDERS))
+    page, names = (pytestconfig.rootpath / "docs" / "transformations.md").read_text(), {"__name__": "__main__"}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    assert labels(names["ws"]) == ["mul", "abs", "add", "div"]

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from workbench.ir import Axis, Buffer, Kernel, Scalar, Sizes, Stage
 from workbench.ir.integers import evaluate, product
+from workbench.ir.primitives import DOTS
 from workbench.ir.scalar import loads
 
 
@@ -32,7 +33,11 @@ def products(kernel: Kernel) -> tuple[Product, ...]:
     for stage in kernel.stages:
         for node in stage.reductions:
             (combiner, summed), (body,) = node.data, node.args
-            if combiner == "add" and body.op == "mul" and not any(f.axes.isdisjoint(summed) for f in body.args):
+            if (
+                combiner == "add"
+                and body.op in ("mul", *DOTS)
+                and not any(f.axes.isdisjoint(summed) for f in body.args)
+            ):
                 left, right = body.args
                 if (axes := (free_axes(left, summed), free_axes(right, summed)))[0] != axes[1]:
                     found.append(Product(stage, summed, (left, right), axes))

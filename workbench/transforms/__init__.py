@@ -19,10 +19,12 @@ from workbench.transforms.contractions import MergeProducts, ReorderEinsum
 from workbench.transforms.expansion import Expand, ExpandAll, expander
 from workbench.transforms.fission import Fission
 from workbench.transforms.fusion import AbsorbView, FuseElementwise, FuseEpilogue, FuseStages
+from workbench.transforms.gradients import RecomputeActivation
 from workbench.transforms.layout import ChangeLayout, PropagateLayouts
 from workbench.transforms.lifting import LiftEinsum
 from workbench.transforms.loops import Collapse, Interchange, Parallelize, Tile, Unroll, Vectorize
 from workbench.transforms.packing import PackWeights
+from workbench.transforms.precision import LowerPrecision, MixPrecisions
 from workbench.transforms.recognize import RecognizeGelu, RecognizeNorm
 from workbench.transforms.repeats import EveryRepeat
 from workbench.transforms.scheduling import SetSchedule
@@ -57,8 +59,10 @@ __all__ = [
     "Keeps",
     "LiftEinsum",
     "LocalBuffer",
+    "LowerPrecision",
     "MergeDuplicates",
     "MergeProducts",
+    "MixPrecisions",
     "NotApplicable",
     "PackWeights",
     "Parallelize",
@@ -67,6 +71,7 @@ __all__ = [
     "RecognizeGelu",
     "RecognizeNorm",
     "Recompute",
+    "RecomputeActivation",
     "RemoveDeadCode",
     "RemoveUnusedResults",
     "ReorderEinsum",

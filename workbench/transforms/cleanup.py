@@ -10,6 +10,7 @@ from workbench.ir.builder import merged_origins
 from workbench.ir.integers import evaluate
 from workbench.ops import Copy
 from workbench.transforms.base import AtNode, Draft, Transform
+from workbench.transforms.gradients.tape import is_recomputed
 from workbench.transforms.surgery import Operation, without_dead_stores
 from workbench.units import format_bytes
 
@@ -68,7 +69,9 @@ class MergeDuplicates(Transform):
         variable = [value for value in node.inputs if value not in graph.constants]
         nearby = graph.readers(variable[0]) if variable else graph.nodes.values()
         twins = [other for other in nearby if other.kernel is node.kernel or hash(other.kernel) == hash(node.kernel)]
-        return [cls(other.name, node.name) for other in twins if other is not node]
+        # A backward pass may recompute on purpose, to save memory.
+        alike = (other for other in twins if other is not node and is_recomputed(other) == is_recomputed(node))
+        return [cls(other.name, node.name) for other in alike]
 
     def check(self, graph: Draft) -> None:
         duplicate, original = graph.computed(self.duplicate), graph.computed(self.original)

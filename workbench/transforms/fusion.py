@@ -63,7 +63,7 @@ def join(graph: Draft, producer: Node, consumer: Node, *, by_stages: bool) -> No
     graph.prune(producer.inputs + consumer.inputs)
 
 
-def _passed_buffers(producer: Node, consumer: Node) -> set[Buffer]:
+def passed_buffers(producer: Node, consumer: Node) -> set[Buffer]:
     return {
         buffer
         for buffer, value in zip(consumer.kernel.inputs, consumer.inputs, strict=True)
@@ -72,13 +72,13 @@ def _passed_buffers(producer: Node, consumer: Node) -> set[Buffer]:
 
 
 def _passed_loads(producer: Node, consumer: Node) -> list[Scalar]:
-    buffers = _passed_buffers(producer, consumer)
+    buffers = passed_buffers(producer, consumer)
     return [node for node in consumer.kernel.body if node.op == "load" and node.data in buffers]
 
 
 def _read_once(graph: Draft, producer: Node, consumer: Node) -> bool:
     """At the typical sizes and at large ones: a broadcast over a typical batch of 1 is still a repetition."""
-    buffers = _passed_buffers(producer, consumer)
+    buffers = passed_buffers(producer, consumer)
     distinct = {
         value: buffer
         for buffer, value in zip(consumer.kernel.inputs, consumer.inputs, strict=True)
@@ -128,7 +128,7 @@ class Fusion(Transform, abstract=True):
 
     def nodes(self, graph: Draft) -> tuple[Node, Node]:
         producer, consumer = graph.computed(self.producer), graph.computed(self.consumer)
-        if not _passed_buffers(producer, consumer):
+        if not passed_buffers(producer, consumer):
             raise NotApplicable(f"{consumer.name} does not read anything from {producer.name}")
         return producer, consumer
 

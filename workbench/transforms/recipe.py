@@ -33,7 +33,7 @@ ANY_TARGET = (
     *_everywhere(AbsorbView, RemoveUnusedResults, ComputeUsedSlices, FuseElementwise),
     # Masks built from ranges turn out to be broadcasts and constants only now.
     *_everywhere(ShrinkBroadcast, AbsorbView, FoldConstants, MergeDuplicates, FuseElementwise),
-    *_everywhere(FuseEpilogue, FuseStages, FuseElementwise, Recompute),
+    *_everywhere(FuseEpilogue, Recompute, FuseStages, FuseElementwise),
 )
 
 RECIPES: dict[str, tuple[Transform, ...]] = {

@@ -11,13 +11,22 @@ from workbench.ir.builder import merged_origins
 from workbench.ir.integers import evaluate
 from workbench.ir.primitives import PRIMITIVES
 from workbench.transforms.base import AtNode, Draft, Transform
-from workbench.transforms.fusion import LARGEST_BODY, FuseElementwise, join, joined_label, paired, reduces
+from workbench.transforms.fusion import (
+    LARGEST_BODY,
+    FuseElementwise,
+    join,
+    joined_label,
+    paired,
+    passed_buffers,
+    reduces,
+)
 from workbench.transforms.joining import inline, side_by_side
 
 _MOST_SIBLINGS = 8
 # Recomputing pays while an element costs less than its trip through memory, even when it is read several times.
 _CHEAP_CYCLES = 12.0
-_MOST_LOADS = 16
+_MOST_LOADS = 20
+_SPREADING = 4
 
 
 @dataclass(frozen=True)
@@ -88,35 +97,38 @@ class FuseShared(FuseElementwise):
         ]
 
 
+def _repays_recomputing(graph: Draft, node: Node) -> bool:
+    def size(values: Iterable[str]) -> int:
+        return sum(evaluate(graph.type(value).nbytes, graph.sizes) for value in set(values))
+
+    kernel = node.kernel
+    if not kernel.is_map or kernel.is_view or len(node.outputs) > 1 or reduces(kernel):
+        return False
+    (value,), stored, operands = node.outputs, size(node.outputs), size(node.inputs)
+    if stored <= graph.machine.core_cache_bytes or graph.is_exposed(value) or not (readers := graph.readers(value)):
+        return False
+    # Before a reduction, a local buffer does better, unless the map spreads small operands over a large result.
+    if any(reduces(reader.kernel) for reader in readers) and stored < _SPREADING * operands:
+        return False
+    if any(each.own_axes(0) and each.own_axes(1) for reader in readers for each in products(reader.kernel)):
+        return False
+    reads = sum(read_count(reader.kernel, passed_buffers(node, reader), graph.sizes) for reader in readers)
+    repeats = reads / evaluate(graph.type(value).size, graph.sizes) - 1
+    cycles = sum(PRIMITIVES[part.op].cycles for part in kernel.body if part.op in PRIMITIVES)
+    fetched_again = sum(size(set(node.inputs) - set(reader.inputs)) for reader in readers)
+    if cycles * repeats > _CHEAP_CYCLES or fetched_again >= operands + (1 + len(readers)) * stored:
+        return False
+    bodies = [inline(paired(graph, node, reader)[0]).kernel.body for reader in readers]
+    return all(len(body) <= LARGEST_BODY and sum(part.op == "load" for part in body) <= _MOST_LOADS for body in bodies)
+
+
 @dataclass(frozen=True)
 class Recompute(AtNode):
     """Compute a map's elements again wherever they are read, as in a stencil, and never store them."""
 
     @classmethod
     def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
-        kernel = node.kernel
-        if not kernel.is_map or kernel.is_view or len(node.outputs) > 1 or kernel.stages[0].bound_axes:
-            return []
-        (value,), readers = node.outputs, graph.readers(node.outputs[0])
-        in_cache = evaluate(graph.type(value).nbytes, graph.sizes) <= graph.machine.core_cache_bytes
-
-        if in_cache or graph.is_exposed(value) or not readers or any(products(reader.kernel) for reader in readers):
-            return []
-        cycles = sum(PRIMITIVES[part.op].cycles for part in kernel.body if part.op in PRIMITIVES)
-        elements, reads, fetched = evaluate(graph.type(value).size, graph.sizes), 0, 0
-        for reader in readers:
-            buffers = {
-                buffer for buffer, name in zip(reader.kernel.inputs, reader.inputs, strict=True) if name == value
-            }
-            reads += read_count(reader.kernel, buffers, graph.sizes)
-            fetched += sum(evaluate(graph.type(v).nbytes, graph.sizes) for v in set(node.inputs) - set(reader.inputs))
-        saved = (1 + len(readers)) * graph.type(value).dtype.itemsize * elements
-        saved += sum(evaluate(graph.type(operand).nbytes, graph.sizes) for operand in set(node.inputs))
-        if cycles * (reads - elements) > _CHEAP_CYCLES * elements or fetched >= saved:
-            return []
-        bodies = [inline(paired(graph, node, reader)[0]).kernel.body for reader in readers]
-        small = all(len(body) <= LARGEST_BODY and sum(n.op == "load" for n in body) <= _MOST_LOADS for body in bodies)
-        return [cls(node.name)] if small else []
+        return [cls(node.name)] if _repays_recomputing(graph, node) else []
 
     def check(self, graph: Draft) -> None:
         node = graph.computed(self.node)

@@ -97,6 +97,8 @@ class Emitter:
                     if tiling not in self.shared:
                         serial.enter_context(out.loop(tiling.number, tiling.count))
                 for stage, nest in zip(stages, self.schedule.nests, strict=True):
+                    if any(axis.extent == 0 for axis in kernel.axes + stage.axes):
+                        continue
                     written = ", ".join(names[store.buffer.name] for store in stage.stores)
                     with out.block(f"/* {written} */") if len(stages) > 1 else nullcontext():
                         NestEmitter(out, stage, nest, self.tiled, panels).emit()

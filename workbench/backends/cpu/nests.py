@@ -187,7 +187,7 @@ class NestEmitter:
         for node in self.stage.outermost_reductions:
             for load in loads(node):
                 size = stride(load.index[0], number) if isinstance(number, Axis) else load.data.type.size
-                steps = product(axis.extent for axis in node.data[1])
+                steps = product(axis.extent for part in walk([node]) for axis in part.bound_axes)
                 if (
                     load.data.name != panels.buffer
                     or not isinstance(size, int)
