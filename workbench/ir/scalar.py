@@ -178,6 +178,17 @@ def inside(position: Int, extent: Int) -> Scalar:
     return (as_scalar(position) >= 0) & (as_scalar(position) < extent)
 
 
+def guarded(value: Scalar, guard: Scalar, where: Callable[[Scalar], bool] = lambda _: True) -> Scalar:
+    """`value`, reading and checking nothing unless `guard` holds. `where` picks the reads that need it."""
+
+    def rule(node: Scalar) -> Scalar:
+        if node.op not in ("load", "checked") or not where(node):
+            return node
+        return node.with_args([all_of(dict.fromkeys([*conjuncts(guard), *conjuncts(node.guard)])), *node.index])
+
+    return value if guard is TRUE else rewrite(value, rule)
+
+
 def checked(position: Scalar, extent: Int, guard: Scalar = TRUE) -> Scalar:
     return Scalar("checked", INT64, (guard, position.cast(INT64)), extent)
 
@@ -222,12 +233,10 @@ def iterate(
     if stop.dtype != BOOL or [value.dtype for value in following] != [value.dtype for value in first]:
         raise InvalidGraph("a loop's step must keep the types of its state, and its stop condition must be boolean")
 
-    def guarded(node: Scalar) -> Scalar:
-        # An element that has stopped may wait for its neighbours; it must not go on reading.
-        reads = node.op in ("load", "checked") and axis in node.axes and stop is not FALSE
-        return node.with_args([all_of([~stop, node.guard]), *node.index]) if reads else node
-
-    loop = Scalar("loop", BOOL, (stop, *first, *(rewrite(value, guarded) for value in following)), axis)
+    # An element that has stopped may wait for its neighbours; it must not go on reading.
+    going = TRUE if stop is FALSE else ~stop
+    following = [guarded(value, going, lambda read: axis in read.axes) for value in following]
+    loop = Scalar("loop", BOOL, (stop, *first, *following), axis)
     return tuple(Scalar("item", value.dtype, (loop,), place) for place, value in enumerate(first))
 
 

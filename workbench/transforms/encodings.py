@@ -25,7 +25,7 @@ _LEAST_PEAK = 1e-30  # keeps the reciprocal of a block of zeros finite
 
 @dataclass(frozen=True)
 class Encoding:
-    """`largest` bounds an integer element, and `longest` the L2 norm of a block; a float encoding has neither."""
+    """`largest` bounds an integer element, and `longest` the L2 norm of a block; without them it has no scales."""
 
     dot: str
     per_word: int
@@ -40,6 +40,8 @@ ENCODINGS = {
     "bfloat16": Encoding("dot_bf16", 2),
     "int8": Encoding("dot_u8_i8", 4, largest=127, offset=128),
 }
+# For integers that fit as they are, fastest first.
+EXACT_ENCODINGS = {"int8": Encoding("dot_u8_i8", 4), "int16": Encoding("dot_i16", 2)}
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,8 @@ def encode(
             word = word | (piece << (bits * part)) if part else piece
         return word
 
+    if value.dtype == INT32:
+        return Encoded(packed(value), ())
     if not encoding.largest:
         return Encoded(packed(value.cast(np.dtype(ml_dtypes.bfloat16)).bitcast(np.dtype(np.uint16)).cast(INT32)), ())
 

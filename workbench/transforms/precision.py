@@ -1,19 +1,22 @@
 """Running products in narrower arithmetic. Nothing here is suggested or applied unless it is asked for."""
 
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import Self
 
 from workbench.analysis.products import Product, products
 from workbench.errors import NotApplicable
 from workbench.ir import Axis, Buffer, Derived, Int, Kernel, Layout, Node, Scalar, Stage, interning
 from workbench.ir.integers import evaluate, product
 from workbench.ir.kernel import grid, input_buffers, real_axes, stage, store, unused_names
-from workbench.ir.scalar import TRUE, as_scalar, loads, rewrite
+from workbench.ir.scalar import TRUE, as_scalar, loads
 from workbench.ir.simplify import simplify, substitute
 from workbench.ir.types import FLOAT32
 from workbench.ops.reductions import Stages
 from workbench.transforms.base import Draft, Keeps, Transform
-from workbench.transforms.encodings import ENCODINGS, LONGEST_BLOCK, Cut, Encoded, encode, encoded_product
+from workbench.transforms.encodings import ENCODINGS, LONGEST_BLOCK, Cut, Encoded, Encoding, encode, encoded_product
+from workbench.transforms.surgery import with_replaced
 from workbench.units import counted
 
 
@@ -68,37 +71,65 @@ def _encoder(load: Scalar, lookup: Lookup, cut_axis: Axis, cut: Cut, *, first: b
     return Kernel((source,), (words, *rest), real_axes(index), (*stages.stages, *writes))
 
 
+def in_dot_order(graph: Draft, values: Mapping[Buffer, str], found: Product) -> list[Scalar]:
+    """An instruction takes its first operand unsigned, and the second pays for that: let it be the weights."""
+    return sorted(found.factors, key=lambda load: values.get(load.data) in graph.constants)
+
+
+def _check_operand(graph: Draft, load: Scalar, layout: Layout | None, found: Product) -> None:
+    cut_axis = found.summed[-1]
+    if cut_axis not in load.axes or len(loads(load)) > 1:
+        raise NotApplicable("has an operand that is gathered, or is the same all along the innermost sum")
+    if layout is None:
+        if load.index != (as_scalar(cut_axis),) or load.guard is not TRUE:
+            raise NotApplicable(f"reads its local {load.data.name} other than straight along the sum")
+        return
+    encoded = product(Lookup.of(load, layout, found.summed).shape) * cut_axis.extent
+    if evaluate(encoded, graph.sizes) > evaluate(load.data.type.size, graph.sizes):
+        raise NotApplicable("reads an operand so that its encoding would be larger than the operand")
+
+
+def check_operands(graph: Draft, node: Node) -> None:
+    """Refuse unless every operand of the node's products can be encoded."""
+    if any(axis.name in ("block", "word", "place") for axis in node.kernel.all_axes):
+        raise NotApplicable(f"{node.name} has an axis named block, word or place already")
+    layouts = dict(zip(node.kernel.inputs, graph.layouts(node), strict=False))
+    try:
+        for found in products(node.kernel):
+            for load in found.factors:
+                _check_operand(graph, load, layouts.get(load.data), found)
+    except NotApplicable as refusal:
+        raise NotApplicable(f"{node.name} {refusal}") from None
+
+
 class Lowering:
     """Rewrites the products of one node, adding to the graph what encodes their inputs."""
 
-    def __init__(self, graph: Draft, node: Node, step: "LowerPrecision") -> None:
-        self.graph, self.node, self.step = graph, node, step
+    def __init__(self, graph: Draft, node: Node, format: str, encoding: Encoding, block: int = LONGEST_BLOCK) -> None:
+        self.graph, self.node, self.format, self.encoding, self.block = graph, node, format, encoding, block
         self.values = dict(zip(node.kernel.inputs, node.inputs, strict=True))
         self.local_names = {local.name for local in node.kernel.locals}
 
-    def kernel(self) -> tuple[Kernel, list[str]]:
+    def replace_node(self) -> None:
         old, stages = self.node.kernel, list[Stage]()
         for original in old.stages:
-            lowered = {found.factors: self.product(found, stages) for found in products(old) if found.stage is original}
-
-            def rule(node: Scalar, lowered: dict = lowered) -> Scalar:
-                return lowered.get(node.args[0].args, node) if node.op == "reduce" else node
-
-            stages.append(original.map(lambda root: simplify(rewrite(root, rule))))
+            found = {each.factors: each for each in products(old) if each.stage == original}
+            sums = (node for node in original.reductions if node.args[0].args in found)
+            lowered = {node: self.product(found[node.args[0].args], stages) for node in sums}
+            stages.append(with_replaced(original, lowered).map(simplify))
         read = [buffer for buffer in self.values if any(load.data == buffer for s in stages for load in s.loads)]
         inputs = dict(zip(read, input_buffers(read), strict=True))
         kernel = Kernel(tuple(inputs.values()), old.outputs, old.axes, tuple(each.rebind(inputs) for each in stages))
-        return kernel, [self.values[buffer] for buffer in read]
+        operands, label = [self.values[buffer] for buffer in read], f"{self.format} {self.node.label}"
+        self.graph.replace(self.node, kernel, operands, label=label)
 
     def product(self, found: Product, before: list[Stage]) -> Scalar:
-        cut = Cut(ENCODINGS[self.step.format], found.summed[-1].extent, self.step.block)
-        # An instruction takes its first operand unsigned, and the second pays for that: let it be the weights.
-        factors = sorted(found.factors, key=lambda load: self.values.get(load.data) in self.graph.constants)
+        cut = Cut(self.encoding, found.summed[-1].extent, self.block)
         first, second = (
             self.input(load, found.summed, cut, first=place == 0)
             if load.data in self.values
             else self.local(load, cut, before, first=place == 0)
-            for place, load in enumerate(factors)
+            for place, load in enumerate(in_dot_order(self.graph, self.values, found))
         )
         return encoded_product(cut, found.summed[:-1], first, second)
 
@@ -139,14 +170,14 @@ class Lowering:
             if twin.kernel == encoder and graph.values[twin.outputs[0]].layout == layout:
                 return twin.outputs
         parts = ("words", "scales", "offsets")[: len(encoder.outputs)]
-        names = tuple(graph.fresh_value(f"{value}/{self.step.format}_{part}") for part in parts)
+        names = tuple(graph.fresh_value(f"{value}/{self.format}_{part}") for part in parts)
         if value in graph.constants and not encoder.symbols:
             for place, name in enumerate(names):
                 # One object for one encoding, so that programs for different mixes share its memory.
                 recipe = (encoder, (graph.constants[value],), place)
                 graph.add_constant(name, interning.share((Derived, *recipe), Derived(*recipe)), layout)
         else:
-            label = f"to_{self.step.format}"
+            label = f"to_{self.format}"
             graph.add(encoder, [value], names, name=f"{self.node.name}/{label}", label=label, origins=self.node.origins)
             for name in names:
                 graph.set_layout(name, layout)
@@ -167,6 +198,11 @@ class LowerPrecision(Transform):
 
     keeps = Keeps.LOWER_PRECISION
     suggested = False
+    plain_text = ("format",)
+
+    @classmethod
+    def candidates(cls, graph: Draft, node: Node) -> Iterable[Self]:
+        return [cls(node.name, format) for format in ENCODINGS]
 
     def check(self, graph: Draft) -> None:
         node = graph[self.node]
@@ -177,35 +213,13 @@ class LowerPrecision(Transform):
         found = products(node.kernel)
         if not found or any(f.op != "load" or f.dtype != FLOAT32 for each in found for f in each.factors):
             raise NotApplicable(f"{node.name} has no product of two float32 operands that it reads as they are")
-        if any(axis.name in ("block", "word", "place") for axis in node.kernel.all_axes):
-            raise NotApplicable(f"{node.name} has an axis named block, word or place already")
-        layouts = dict(zip(node.kernel.inputs, graph.layouts(node), strict=False))
-        for each in found:
-            for load in each.factors:
-                try:
-                    self.check_operand(graph, load, layouts.get(load.data), each)
-                except NotApplicable as refusal:
-                    raise NotApplicable(f"{node.name} {refusal}") from None
-
-    @staticmethod
-    def check_operand(graph: Draft, load: Scalar, layout: Layout | None, found: Product) -> None:
-        cut_axis = found.summed[-1]
-        if cut_axis not in load.axes or len(loads(load)) > 1:
-            raise NotApplicable("has an operand that is the same all along the innermost sum")
-        if layout is None:
-            if load.index != (as_scalar(cut_axis),) or load.guard is not TRUE:
-                raise NotApplicable(f"reads its local {load.data.name} other than straight along the sum")
-            return
-        encoded = product(Lookup.of(load, layout, found.summed).shape) * cut_axis.extent
-        if evaluate(encoded, graph.sizes) > evaluate(load.data.type.size, graph.sizes):
-            raise NotApplicable("reads an operand so that its encoding would be larger than the operand")
+        check_operands(graph, node)
 
     def describe(self, graph: Draft) -> str:
         return f"Run {graph[self.node].label} in {self.format} at {self.node}"
 
     def rewrite(self, graph: Draft) -> None:
-        node = graph[self.node]
-        graph.replace(node, *Lowering(graph, node, self).kernel(), label=f"{self.format} {node.label}")
+        Lowering(graph, graph[self.node], self.format, ENCODINGS[self.format], self.block).replace_node()
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,241 @@
+"""Tiling across the sweeps of a stencil, so that a tile goes through several of them while it is in cache."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Self
+
+from workbench.analysis.cost import node_cost
+from workbench.errors import NotApplicable
+from workbench.ir import Axis, Buffer, Int, Node, Scalar, Stage
+from workbench.ir.builder import merged_origins
+from workbench.ir.integers import minimum
+from workbench.ir.kernel import grid, loop_over, real_axes, stage, store
+from workbench.ir.scalar import all_of, guarded, inside, rewrite
+from workbench.ir.simplify import simplify, substitute
+from workbench.ir.types import concrete
+from workbench.transforms.base import Draft, Transform
+from workbench.transforms.surgery import opened, seal
+
+MOST_SWEEPS = 12
+_CACHE_SHARE = 0.6  # of a core's own cache, for the two locals; the rest is for what streams past
+_LONGEST_ROW_BYTES = 3072
+_LEAST_GAIN = 1.15
+
+Offsets = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """A map over the whole grid, as a formula in `grid(shape)`. `reads` has the offsets of its reads of earlier sweeps."""
+
+    node: Node
+    result: Buffer
+    value: Scalar
+    reads: dict[Scalar, Offsets]
+
+
+def _sweep(node: Node, values: list[str], earlier: Sequence[Sweep]) -> Sweep:
+    kernel = node.kernel
+    if not kernel.is_map or len(node.outputs) > 1 or kernel.stages[0].bound_axes or kernel.symbols or not kernel.axes:
+        raise NotApplicable(f"{node.name} is not an elementwise map or a stencil of fixed size")
+    values += [value for value in dict.fromkeys(node.inputs + node.outputs) if value not in values]
+    (result,) = opened(kernel, [values.index(value) for value in node.inputs + node.outputs]).stages[0].stores
+    if earlier and result.buffer.shape != earlier[0].result.shape:
+        raise NotApplicable(f"{node.name} sweeps a grid of another shape than {earlier[0].node.name}")
+    point = grid(result.buffer.shape)
+    value = substitute(
+        result.value, {axis: place for axis, place in zip(result.dense_axes or (), point, strict=True) if axis}
+    )
+    reads = {}
+    for load in Stage((), (store(result.buffer, point, value),)).loads:
+        if any(load.data == each.result for each in earlier):
+            offsets = [
+                None if p.integer is None else p.integer - place for p, place in zip(load.index, point, strict=True)
+            ]
+            if not all(isinstance(offset, int) for offset in offsets):
+                raise NotApplicable(f"{node.name} reads an earlier sweep other than at fixed offsets")
+            reads[load] = tuple(offset for offset in offsets if isinstance(offset, int))
+    return Sweep(node, result.buffer, value, reads)
+
+
+def _sweeps(graph: Draft, first: Node, values: list[str]) -> Iterator[Sweep]:
+    """From `first` on, each the first reader of the one before. It raises where the chain ends."""
+    chain = [_sweep(first, values, [])]
+    while True:
+        yield chain[-1]
+        nodes = [each.node for each in chain]
+        readers = graph.readers(nodes[-1].outputs[0])
+        for reader in readers:
+            others = [source for value in reader.inputs if (source := graph.producer(value)) and source not in nodes]
+            if not any(graph.first_leading_to([first], source) for source in others):
+                chain.append(_sweep(reader, values, chain))
+                break
+        else:
+            raise NotApplicable(f"no sweep follows straight after {nodes[-1].name}")
+
+
+def _halos(chain: Sequence[Sweep]) -> dict[Buffer, Offsets]:
+    """How far beyond a tile each sweep must compute, along each dimension, for those after it."""
+    halos = {each.result: (0,) * each.result.rank for each in chain}
+    for each in reversed(chain):
+        for load, offsets in each.reads.items():
+            needed = (halo + abs(offset) for halo, offset in zip(halos[each.result], offsets, strict=True))
+            halos[load.data] = tuple(map(max, halos[load.data], needed))
+    return halos
+
+
+def _box(tiles: Offsets, halo: Offsets, shape: Offsets) -> Offsets:
+    return tuple(extent if tile >= extent else tile + 2 * h for tile, h, extent in zip(tiles, halo, shape, strict=True))
+
+
+@dataclass(frozen=True)
+class TileSweeps(Transform):
+    """Run several sweeps of a stencil on one tile at a time, recomputing a rim that narrows with each sweep.
+
+    `node` is the first of the `sweeps`, and `tiles` has a length for each dimension of the grid.
+    """
+
+    node: str
+    sweeps: int
+    tiles: tuple[int, ...]
+
+    @classmethod
+    def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
+        if not node.kernel.is_map or node.kernel.symbols:
+            return []
+        cost, machine = node_cost(graph, node, graph.setting), graph.machine
+        if cost.bytes <= machine.shared_cache_bytes // 2:
+            return []
+        chain: list[Sweep] = []
+        with suppress(NotApplicable):
+            chain.extend(itertools.islice(_sweeps(graph, node, []), MOST_SWEEPS))
+        in_cache = max(cost.bytes / machine.cache_bytes_per_second, 4 * cost.flops / machine.flops_per_second)
+        from_memory = cost.bytes / machine.memory_bytes_per_second
+        options = {}
+        for count in range(2, len(chain) + 1):
+            halos, shape = list(_halos(chain[:count]).values()), concrete(chain[0].result.shape, {})
+            if any(halos[0]) and (tiles := cls.fitting_tiles(graph, chain[0].result, halos[0])):
+                work = [math.prod(_box(tiles, halo, shape)) / math.prod(tiles) for halo in halos]
+                options[cls(node.name, count, tiles)] = (in_cache * sum(work) + from_memory * work[0]) / count
+        best = min(options, key=options.__getitem__, default=None)
+        return [best] if best and _LEAST_GAIN * options[best] < max(from_memory, in_cache) else []
+
+    @staticmethod
+    def fitting_tiles(graph: Draft, result: Buffer, halo: Offsets) -> Offsets | None:
+        """Long rows, and equal lengths along the other dimensions, evened out so that the last tile is a whole one."""
+        shape, item = concrete(result.shape, {}), result.dtype.itemsize
+        room = _CACHE_SHARE * graph.machine.core_cache_bytes / (2 * item)
+        row = min(shape[-1], _LONGEST_ROW_BYTES // item) if len(shape) > 1 else int(room) // 2
+        side = (room / _box((row,), halo[-1:], shape[-1:])[0]) ** (1 / max(len(shape) - 1, 1))
+        wanted = [*(int(side) - 2 * h for h in halo[:-1]), row]
+        if min(wanted) < 1:
+            return None
+        return tuple(-(-extent // -(-extent // tile)) for tile, extent in zip(wanted, shape, strict=True))
+
+    def chain(self, graph: Draft, values: list[str]) -> list[Sweep]:
+        return list(itertools.islice(_sweeps(graph, graph.computed(self.node), values), self.sweeps))
+
+    def check(self, graph: Draft) -> None:
+        if not isinstance(self.sweeps, int) or not 2 <= self.sweeps <= 8 * MOST_SWEEPS:
+            raise NotApplicable(f"the number of sweeps must be from 2 to {8 * MOST_SWEEPS}, not {self.sweeps!r}")
+        shape = self.chain(graph, [])[0].result.shape
+        if len(self.tiles) != len(shape) or not all(isinstance(tile, int) and tile >= 1 for tile in self.tiles):
+            raise NotApplicable(f"the grid {list(shape)} needs {len(shape)} tile lengths of at least 1")
+        if 0 in shape:
+            raise NotApplicable(f"the grid {list(shape)} is empty")
+
+    def describe(self, graph: Draft) -> str:
+        return f"Run {self.sweeps} sweeps from {self.node} on tiles of {' x '.join(map(str, self.tiles))}"
+
+    def rewrite(self, graph: Draft) -> None:
+        values: list[str] = []
+        chain = self.chain(graph, values)
+        nodes = [each.node for each in chain]
+        kept = [
+            each.result
+            for each in chain
+            for value in each.node.outputs
+            if each is chain[-1] or value in graph.outputs or not set(nodes).issuperset(graph.readers(value))
+        ]
+        tile = Tile(chain, self.tiles)
+        sealed = seal(real_axes(tile.numbers), list(tile.stages(kept)), kept)
+        for node in nodes:
+            graph.remove(node)
+        graph.add(
+            sealed.kernel,
+            [values[number] for number in sealed.inputs],
+            [values[number] for number in sealed.outputs],
+            name=self.node,
+            label=f"{self.sweeps} sweeps",
+            origins=merged_origins(nodes),
+        )
+
+
+class Tile:
+    """The stages of one tile. A last tile that would be short moves back, and writes some elements a second time."""
+
+    def __init__(self, chain: Sequence[Sweep], lengths: Offsets) -> None:
+        self.chain, self.shape = chain, concrete(chain[0].result.shape, {})
+        self.lengths = tuple(map(min, lengths, self.shape))
+        sides = list(zip(self.lengths, self.shape, strict=True))
+        self.halos = {
+            result: tuple(h * (length < extent) for h, (length, extent) in zip(halo, sides, strict=True))
+            for result, halo in _halos(chain).items()
+        }
+        self.rim = tuple(map(max, zip(*self.halos.values(), strict=True)))
+        self.numbers = [loop_over(f"tile{d}", -(-extent // length)) for d, (length, extent) in enumerate(sides)]
+        self.starts = [
+            minimum(n * length, extent - length) for n, (length, extent) in zip(self.numbers, sides, strict=True)
+        ]
+        self.locals: dict[Buffer, Buffer] = {}
+
+    def points(self, halo: Offsets) -> tuple[list[Int], list[Int], list[Int]]:
+        """A stage's axes, with where they stand in the grid and in a local."""
+        axes = grid(_box(self.lengths, halo, self.shape), "x")
+        in_grid = [start + axis - h for start, axis, h in zip(self.starts, axes, halo, strict=True)]
+        return axes, in_grid, [axis - h + rim for axis, h, rim in zip(axes, halo, self.rim, strict=True)]
+
+    def local_for(self, place: int) -> Buffer:
+        """One that no later sweep reads, and this one only where it writes; so two usually serve for all."""
+        sweep = self.chain[place]
+        needed = {self.locals[load.data] for load, offsets in sweep.reads.items() if any(offsets)}
+        needed |= {
+            self.locals[n.data] for later in self.chain[place + 1 :] for n in later.reads if n.data in self.locals
+        }
+        made = list(dict.fromkeys(self.locals.values()))
+        new = Buffer(f"grid{len(made)}", sweep.result.dtype, _box(self.lengths, self.rim, self.shape))
+        return next((local for local in made if local not in needed and local.dtype == new.dtype), new)
+
+    def value(self, sweep: Sweep, in_grid: list[Int], in_local: list[Int]) -> Scalar:
+        """Points of the rim that lie outside the grid read no input, and nothing reads what they compute."""
+        # Each read of an earlier sweep is marked, so that its offsets are still known after the substitution.
+        marks = {load: Scalar("load", load.dtype, (load.guard,), load) for load in sweep.reads}
+        value = rewrite(sweep.value, lambda node: marks.get(node, node))
+        value = substitute(
+            value, {a: at for a, at in zip(grid(self.shape), in_grid, strict=True) if isinstance(a, Axis)}
+        )
+        within = simplify(all_of(map(inside, in_grid, self.shape)))
+
+        def from_local(node: Scalar) -> Scalar:
+            if node.op != "load" or node.data not in sweep.reads:
+                return node
+            index = (at + offset for at, offset in zip(in_local, sweep.reads[node.data], strict=True))
+            return self.locals[node.data.data].load(index, node.guard)
+
+        return rewrite(guarded(value, within), from_local)
+
+    def stages(self, kept: Sequence[Buffer]) -> Iterator[Stage]:
+        for place, sweep in enumerate(self.chain):
+            axes, in_grid, in_local = self.points(self.halos[sweep.result])
+            value = self.value(sweep, in_grid, in_local)
+            if sweep is self.chain[-1]:
+                yield stage(axes, store(sweep.result, in_grid, value))
+                return
+            local = self.locals[sweep.result] = self.local_for(place)
+            yield stage(axes, store(local, in_local, value))
+            if sweep.result in kept:
+                axes, in_grid, in_local = self.points((0,) * len(self.shape))
+                yield stage(axes, store(sweep.result, in_grid, local[in_local]))

@@ -1,0 +1,167 @@
+"""Cutting a long reduction into chunks, for threads to share and for the cache to hold."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+from workbench.analysis.addressing import address, stride
+from workbench.analysis.cost import node_cost
+from workbench.analysis.products import read_count
+from workbench.errors import NotApplicable
+from workbench.ir import Axis, Buffer, Node, Scalar
+from workbench.ir.builder import merged_origins
+from workbench.ir.integers import ceil_div, evaluate, product
+from workbench.ir.kernel import stage, store, unused_names
+from workbench.ir.primitives import identity_of
+from workbench.ir.scalar import const, guarded, inside, loads, reduce, select
+from workbench.ir.simplify import simplify, substitute
+from workbench.transforms.base import Draft, Keeps, Transform
+from workbench.transforms.surgery import Operation, apart, opened, value_number, with_replaced
+
+_ROWS_A_CHUNK = 24  # few enough for the prefetcher and the TLB to follow, and enough to dwarf the partial results
+_STEPS_A_CHUNK = 1 << 14
+_PAGE_BYTES = 4096
+
+
+def _near_divisor(extent: int, wanted: int) -> int:
+    """A length near `wanted` that leaves no short last chunk, if there is one."""
+    near = sorted(range(max(2, 2 * wanted // 3), 3 * wanted // 2 + 1), key=lambda length: abs(length - wanted))
+    return next((length for length in near if extent % length == 0), max(wanted, 2))
+
+
+@dataclass(frozen=True)
+class SplitReduction(Transform):
+    """Reduce each `chunk` of a reduction's first axis on its own, then the partial results.
+
+    Threads can then share a reduction that has few results, and one down the columns of a matrix reads a few whole
+    rows at a time.
+    """
+
+    node: str
+    chunk: int = _ROWS_A_CHUNK
+
+    keeps = Keeps.ROUNDING
+    benefit = "threads share the reduction, and it reads memory in order"
+
+    @classmethod
+    def candidates(cls, graph: Draft, node: Node) -> Iterable[Self]:
+        return [cls(node.name)]
+
+    @classmethod
+    def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
+        kernel = node.kernel
+        if not kernel.is_map or len(kernel.stages[0].outermost_reductions) != 1:
+            return []
+        (reduction,) = kernel.stages[0].outermost_reductions
+        first, *others = reduction.bound_axes
+        length, inner, results = (
+            evaluate(product(axis.extent for axis in axes), graph.sizes) for axes in ([first], others, kernel.axes)
+        )
+        wanted = 0
+        if results < 4 * graph.machine.cores and length * inner >= 16 * _STEPS_A_CHUNK:
+            wanted = _STEPS_A_CHUNK // max(inner, 1) + 1
+        elif length >= 4 * _ROWS_A_CHUNK and cls.runs_down_columns(graph, node, reduction):
+            wanted = _ROWS_A_CHUNK
+        if not wanted or length < 4 * wanted:
+            return []
+        return [cls(node.name, _near_divisor(length, wanted) if isinstance(first.extent, int) else max(wanted, 2))]
+
+    @staticmethod
+    def runs_down_columns(graph: Draft, node: Node, reduction: Scalar) -> bool:
+        """Whether each step jumps a page within a large operand that is read just once."""
+        layouts = dict(zip(node.kernel.inputs, graph.layouts(node), strict=False))
+        for load in loads(reduction):
+            size = evaluate(load.data.type.size, graph.sizes)
+            if size * load.dtype.itemsize > 4 * graph.machine.core_cache_bytes and len(reduction.bound_axes) == 1:
+                step = stride(address(load.data, layouts[load.data], load.index), reduction.bound_axes[0])
+                far = step is not None and evaluate(step, graph.sizes) * load.dtype.itemsize >= _PAGE_BYTES
+                if far and read_count(node.kernel, {load.data}, graph.sizes) <= size:
+                    return True
+        return False
+
+    def check(self, graph: Draft) -> None:
+        kernel = graph.computed(self.node).kernel
+        if not kernel.is_map or len(kernel.stages[0].outermost_reductions) != 1:
+            raise NotApplicable(f"{self.node} is not a map with one reduction")
+        if not isinstance(self.chunk, int) or self.chunk < 2:
+            raise NotApplicable(f"a chunk must be a whole number of at least 2, not {self.chunk!r}")
+
+    def rewrite(self, graph: Draft) -> None:
+        operation = Operation(graph, graph[self.node])
+        part, (whole,) = operation.part, operation.part.stages
+        (reduction,) = whole.outermost_reductions
+        combiner, (first, *others) = reduction.data
+        name = next(unused_names("chunk", {axis.name for axis in operation.node.kernel.all_axes}))
+        chunk, step = Axis(name, ceil_div(first.extent, self.chunk)), Axis(first.name, self.chunk)
+        position = self.chunk * chunk + step
+        there = simplify(inside(position, first.extent))
+        body = guarded(substitute(reduction.args[0], {first: position}), there)
+        body = select(there, body, const(identity_of(combiner, body.dtype), body.dtype))
+
+        index = [chunk, *(axis for axis in part.axes if axis in reduction.axes)]
+        partial = operation.new_buffer(Buffer("partial", body.dtype, tuple(axis.extent for axis in index)))
+        label = operation.node.label
+        graph.remove(operation.node)
+        chunks = stage((), store(partial, index, reduce(combiner, [step, *others], body)))
+        operation.add(index, [chunks], [partial], f"{label} in chunks")
+        rest = with_replaced(whole, {reduction: reduce(combiner, [chunk], partial[index])})
+        graph.update(operation.add(part.axes, [rest], part.outputs), label=f"{label} of chunks")
+
+
+@dataclass(frozen=True)
+class ShareChunks(Transform):
+    """Compute a chunk's part of a vector just before the chunk needs it, so that two products read a matrix once.
+
+    `consumer` comes from `SplitReduction`, as in `a.T @ (a @ x)`.
+    """
+
+    producer: str
+    consumer: str
+
+    keeps = Keeps.ROUNDING
+
+    @classmethod
+    def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
+        reader = graph.sole_reader(node.outputs[0]) if node.kernel.is_map else None
+        if reader is None or not node.kernel.stages[0].reductions:
+            return []
+        moved = dict(zip(node.inputs, node_cost(graph, node, graph.setting).operand_bytes, strict=False))
+        shared = any(moved[value] > graph.machine.core_cache_bytes for value in node.inputs if value in reader.inputs)
+        return [cls(node.name, reader.name)] if shared else []
+
+    def read(self, graph: Draft, operation: Operation) -> tuple[Scalar, Axis]:
+        """The consumer's one read of the vector, and the axis within a chunk that it runs along."""
+        producer, part = graph.computed(self.producer), operation.part
+        vector = operation.buffer(producer.outputs[0])
+        if not producer.kernel.is_map or len(producer.outputs) > 1 or len(producer.kernel.axes) != 1:
+            raise NotApplicable(f"{producer.name} is not a map that gives one vector")
+        reads = [load for each in part.stages for load in each.loads if load.data == vector]
+        if len(reads) == 1 and operation.node.kernel.is_map and part.axes:
+            within = reads[0].axes - {part.axes[0]}
+            plain = reads[0].axes != within and len(loads(reads[0])) == 1
+            if plain and len(within) == 1 and within.issubset(part.stages[0].bound_axes):
+                return reads[0], *within
+        raise NotApplicable(f"{self.consumer} does not read {producer.outputs[0]!r} once, a chunk at a time")
+
+    def check(self, graph: Draft) -> None:
+        self.read(graph, Operation(graph, graph.computed(self.consumer)))
+
+    def rewrite(self, graph: Draft) -> None:
+        producer, operation = graph[self.producer], Operation(graph, graph[self.consumer])
+        (read, step), (chunk, *inner), (chunks,) = (
+            self.read(graph, operation),
+            operation.part.axes,
+            operation.part.stages,
+        )
+        local = Buffer("part", read.dtype, (step.extent,))
+        part = opened(producer.kernel, [value_number(operation.buffer(v)) for v in producer.inputs + producer.outputs])
+        (writer,) = part.stages
+        (result,) = writer.stores
+        places = {axis: place for axis, place in zip(result.dense_axes or (), read.index, strict=True) if axis}
+        element = substitute(result.value, {**apart(writer.bound_axes, [chunk, step]), **places})
+        first = stage([step], store(local, [step], select(read.guard, guarded(element, read.guard), 0)))
+        second = stage(inner, *with_replaced(chunks, {read: local[step]}).stores)
+        graph.remove(operation.node)
+        node = operation.add([chunk], [first, second], operation.part.outputs)
+        graph.update(node, label=f"{producer.label}+{node.label}", origins=merged_origins([producer, node]))
+        graph.prune(producer.outputs)
