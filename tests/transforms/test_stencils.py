@@ -4,7 +4,7 @@ import pytest
 import workbench as wb
 from support import MACHINE, labels, normal
 from workbench.errors import NotApplicable
-from workbench.transforms import Everywhere
+from workbench.transforms import Everywhere, Recompute
 from workbench.transforms.stencils import TileSweeps
 
 
@@ -27,6 +27,9 @@ def with_a_source(a, b):
 def sweeps(function, *arrays):
     ws = wb.trace(function, *arrays, machine=MACHINE)
     ws.optimize("reference")
+    for node in list(ws.graph.nodes.values()):
+        if node.kernel.outputs[0].shape != arrays[0].shape:
+            ws.apply(Recompute(node.name))
     return ws, next(iter(ws.graph.nodes))
 
 

@@ -29,7 +29,7 @@ Offsets = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Sweep:
-    """A map over the whole grid, as a formula in `grid(shape)`. `reads` has the offsets of its reads of earlier sweeps."""
+    """A map over the whole grid, as a formula in `grid(shape)`. `reads` are of earlier sweeps, with offsets."""
 
     node: Node
     result: Buffer
