@@ -103,7 +103,7 @@ def export(version: Version, name: str, setting: Setting, path: PathLike, extern
     steps = [Step(each.graph, each.transform, each.title) for each in later if each.transform]
     exact = _at_full_precision(steps, first.graph, setting)
     source = unfused(first.graph, ((step.graph, _all_ours(step.transform)) for step in exact))
-    exported = export_model(source, name)
+    exported = export_model(source, first.graph, name)
     weight_bytes = sum(evaluate(constant.type.nbytes, {}) for constant in exported.weights.values())
     data_path = None
     with replacing(target) as file:

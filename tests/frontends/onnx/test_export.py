@@ -351,3 +351,37 @@ def test_onnxs_node_tests_survive_saving_export_and_reload(path, monkeypatch):
         if failure := node_tests.failure(name, "reference"):
             failures[name] = failure
     assert not failures
+
+
+def upsampler():
+    return onnx_model(
+        """g (float[n, 4, h, w] x) => (float[n, 3, a, b] y) {
+            step = Constant<value = float {0.05}>()  small = QuantizeLinear(x, step)  back = DequantizeLinear(small, step)
+            shape = Shape(x)  factors = Constant<value = int64[4] {1, 1, 2, 3}>()  sizes = Mul(shape, factors)
+            large = Resize<mode = "linear">(back, , , sizes)  gated = HardSwish(large)
+            y = ConvTranspose<strides = [2, 2]>(gated, weights) }""",
+        opset=14,
+        weights=normal(4, 3, 2, 2),
+    )
+
+
+def test_operators_that_were_taken_apart_are_written_whole(path):
+    ws, feed = wb.load(upsampler(), machine=MACHINE), {"x": normal(2, 4, 5, 3)}
+    for _ in range(2):
+        assert exported(ws, path) == Counter(node.op_type for node in upsampler().graph.node)
+        assert_same(run_onnxruntime(path, feed), run_onnxruntime(upsampler(), feed))
+        ws.optimize()
+    assert "index arithmetic" not in repr(ws.export(path))
+
+
+@dataclass(frozen=True)
+class Reweigh(Transform, abstract=True):
+    def rewrite(self, graph):
+        graph.add_constant("weights", Stored(normal(4, 3, 2, 2, seed=1)))
+
+
+def test_nothing_is_restored_after_a_step_that_is_not_ours(path):
+    ws = wb.load(upsampler(), machine=MACHINE)
+    ws.apply(Reweigh())
+    assert "ConvTranspose" not in assert_exports(ws, path, {"x": normal(2, 4, 5, 3)})
+    assert "index arithmetic" in repr(ws.export(path))

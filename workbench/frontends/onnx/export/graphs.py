@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from workbench.frontends.onnx.export.forms import form, write_operator
 from workbench.frontends.onnx.export.maps import spell_out
+from workbench.frontends.onnx.export.restoring import Restorer
 from workbench.frontends.onnx.export.unfusing import Piece, Unfused
 from workbench.frontends.onnx.export.writer import Body, NoForm, Wire, Writer
 from workbench.ir import Graph, Kernel, TensorType
@@ -20,8 +21,8 @@ class Refused(NoForm):
 
 
 class _Pieces:
-    def __init__(self, writer: Writer) -> None:
-        self.writer = writer
+    def __init__(self, writer: Writer, restorer: Restorer | None) -> None:
+        self.writer, self.restorer = writer, restorer
         self.written: dict[tuple[object, ...], Sequence[Wire]] = {}  # several kernels may have absorbed one piece
 
     def run(self, piece: Piece, operands: Sequence[Wire]) -> Sequence[Wire]:
@@ -45,22 +46,44 @@ class _Pieces:
             if node.kernel.is_opaque:
                 raise
             results = spell_out(writer, node.kernel, operands)
-            writer.shared.spelled_out[node.label] += 1
+            writer.shared.spelled_out |= dict.fromkeys(set(results).difference(operands), node)
+        if self.restorer:
+            results = self.restore(self.restorer, piece, operands, results)
         for wire, name, buffer in zip(results, node.outputs, node.kernel.outputs, strict=True):
             wire.name = wire.name or name
             writer.declare(wire, buffer.type)
         return results
 
+    def restore(
+        self, restorer: Restorer, piece: Piece, operands: Sequence[Wire], results: Sequence[Wire]
+    ) -> list[Wire]:
+        """What was written for a result that is restored stays behind, unread, and is dropped at the end."""
+        node = piece.node
+        restorer.note({name: wire for name, wire in zip(node.inputs, operands, strict=True) if name in piece.original})
+        chosen = []
+        for name, wire, buffer in zip(node.outputs, results, node.kernel.outputs, strict=True):
+            if name in piece.original and (whole := restorer.restored(name, node)):
+                if not restorer.first.binders.keys().isdisjoint(buffer.shape):
+                    self.writer.declare(whole, buffer.type, anew=True)
+                wire = whole
+            chosen.append(wire)
+        restorer.note({name: wire for name, wire in zip(node.outputs, chosen, strict=True) if name in piece.original})
+        return chosen
 
-def write_graph(writer: Writer, source: Unfused, operands: Sequence[Wire]) -> list[Wire]:
+
+def write_graph(
+    writer: Writer, source: Unfused, operands: Sequence[Wire], restorer: Restorer | None = None
+) -> list[Wire]:
     """The wires of the graph's outputs, given those of its inputs."""
-    graph, pieces, reasons = source.graph, _Pieces(writer), []
+    graph, pieces, reasons = source.graph, _Pieces(writer, restorer), []
     writer.shared.fixed |= source.fixed
     writer.shared.bodies |= source.bodies
     wires = dict(zip(graph.inputs, operands, strict=True))
     for name, wire in wires.items():
         writer.declare(wire, graph.type(name))
     wires |= {name: writer.weight(name, constant) for name, constant in graph.constants.items()}
+    if restorer:
+        restorer.note({name: wire for name, wire in wires.items() if name in source.original})
     for node in graph.nodes.values():
         try:
             results = pieces.run(source.pieces[node.name], [wires[value] for value in node.inputs])

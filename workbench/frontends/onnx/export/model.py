@@ -9,8 +9,10 @@ import onnx
 from onnx import helper, numpy_helper
 
 from workbench.errors import ModelError
+from workbench.frontends.onnx.control.deferred import Reimported
 from workbench.frontends.onnx.declared import onnx_type
 from workbench.frontends.onnx.export.graphs import Refused, write_graph
+from workbench.frontends.onnx.export.restoring import Restorer
 from workbench.frontends.onnx.export.sources import at_opset, renamed
 from workbench.frontends.onnx.export.unfusing import Unfused
 from workbench.frontends.onnx.export.writer import Body, NoForm, Operation, Shared, Wire, Writer, element_type
@@ -138,14 +140,18 @@ class _Assembler:
         graph.initializer.extend(copy.initializer)
 
 
-def _assembled(source: Unfused, name: str) -> Exported:
+def _assembled(source: Unfused, first: Graph, name: str) -> Exported:
     graph = source.graph
     shared = Shared({"": _opset(graph)})
     writer, inputs = (
         Writer(shared),
         [(Wire(graph.type(value).dtype, value), graph.type(value)) for value in graph.inputs],
     )
-    results = write_graph(writer, source, [wire for wire, _ in inputs])
+    # After a step that is not ours, no value is known to be what it was, and the source nodes may no longer give it.
+    restorer = (
+        Restorer(writer, first, first.fallback) if source.original and isinstance(first.fallback, Reimported) else None
+    )
+    results = write_graph(writer, source, [wire for wire, _ in inputs], restorer)
     body = Body(writer.operations, inputs, list(zip(results, map(graph.type, graph.outputs), strict=True)))
 
     assembler = _Assembler({*graph.inputs, *graph.outputs}, shared.opsets[""])
@@ -157,12 +163,13 @@ def _assembled(source: Unfused, name: str) -> Exported:
         ir_version=helper.find_min_ir_version_for(opsets, ignore_unknown=True),
         producer_name="workbench",
     )
-    return Exported(model, {**graph.defaults, **assembler.weights}, shared.spelled_out)
+    spelled_out = {node for wire, node in shared.spelled_out.items() if wire in assembler.names}
+    return Exported(model, {**graph.defaults, **assembler.weights}, Counter(node.label for node in spelled_out))
 
 
-def export_model(source: Unfused, name: str) -> Exported:
+def export_model(source: Unfused, first: Graph, name: str) -> Exported:
     try:
-        return _assembled(source, name)
+        return _assembled(source, first, name)
     except NoForm as error:
         reasons = error.reasons if isinstance(error, Refused) else [str(error)]
         more = [f"and {len(reasons) - _MOST_REASONS} more"] * (len(reasons) > _MOST_REASONS)

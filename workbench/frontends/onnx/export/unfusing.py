@@ -19,6 +19,7 @@ class Piece:
     """
 
     node: Node
+    original: frozenset[str]  # the names that meant, in the node's version, what they meant in the first
     parts: "tuple[tuple[Piece, Node], ...] | None" = None
 
 
@@ -30,6 +31,7 @@ class Unfused:
     pieces: dict[str, Piece]
     fixed: dict[Symbol, Int]
     bodies: "dict[Graph, Unfused]"  # those of its regions
+    original: frozenset[str]
 
 
 def _fixed_sizes(old: Graph, new: Graph) -> dict[Symbol, Int]:
@@ -58,18 +60,24 @@ def _advanced(old: Unfused, graph: Graph, keeps_values: bool) -> Unfused:
     places = {name: place for place, name in enumerate(before.nodes)}
 
     def is_unchanged(value: str) -> bool:
+        if before.values.get(value) is graph.values[value]:
+            return True
         if value not in before.values or before.type(value).dtype != graph.type(value).dtype:
             return False
         return tuple(substitute(extent, fixed) for extent in before.type(value).shape) == graph.type(value).shape
 
+    original = frozenset(
+        value for value in old.original if keeps_values and value in graph.values and is_unchanged(value)
+    )
+
     def piece(node: Node) -> Piece:
         if not isinstance(node.op, Kernel):
-            return Piece(node)
+            return Piece(node, original)
         namesake = before.nodes.get(node.name)
         if namesake is node or (namesake and replace(namesake.kernel, schedule=node.kernel.schedule) == node.kernel):
             return old.pieces[node.name]
         known = keeps_values and all(map(is_unchanged, node.inputs + node.outputs))
-        return Piece(node, _between(old, node, places) if known else None)
+        return Piece(node, original, _between(old, node, places) if known else None)
 
     def body(node: Node, field: str) -> Unfused:
         earlier = before.nodes[node.name].subgraphs.get(field) if node.name in before.nodes else None
@@ -82,7 +90,7 @@ def _advanced(old: Unfused, graph: Graph, keeps_values: bool) -> Unfused:
 
     bodies = {each: body(node, field) for node in graph.nodes.values() for field, each in node.subgraphs.items()}
     all_fixed = {symbol: substitute(value, fixed) for symbol, value in old.fixed.items()} | fixed
-    return Unfused(graph, {name: piece(node) for name, node in graph.nodes.items()}, all_fixed, bodies)
+    return Unfused(graph, {name: piece(node) for name, node in graph.nodes.items()}, all_fixed, bodies, original)
 
 
 def unfused(first: Graph, steps: Iterable[tuple[Graph, bool]] = ()) -> Unfused:
@@ -91,7 +99,8 @@ def unfused(first: Graph, steps: Iterable[tuple[Graph, bool]] = ()) -> Unfused:
     Across any other step a kernel stands only for itself, so that what is exported is what the step made of it.
     """
     bodies = {body: unfused(body) for node in first.nodes.values() for body in node.subgraphs.values()}
-    result = Unfused(first, {name: Piece(node) for name, node in first.nodes.items()}, {}, bodies)
+    original = frozenset(first.values)
+    result = Unfused(first, {name: Piece(node, original) for name, node in first.nodes.items()}, {}, bodies, original)
     for graph, keeps_values in steps:
         result = _advanced(result, graph, keeps_values)
     return result

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -14,7 +13,7 @@ from onnx import helper
 
 from workbench.errors import WorkbenchError
 from workbench.frontends.onnx.export.unfusing import Unfused
-from workbench.ir import Constant, DType, Graph, Int, Stored, Symbol, TensorType
+from workbench.ir import Constant, DType, Graph, Int, Node, Stored, Symbol, TensorType
 from workbench.ir.integers import Call, is_nonnegative, substitute, terms_of
 from workbench.ir.regions import DYNAMIC
 from workbench.ir.types import INT64
@@ -61,7 +60,7 @@ class Shared:
     fixed: dict[Symbol, Int] = field(default_factory=dict)
     bodies: dict[Graph, Unfused] = field(default_factory=dict)
     weights: dict[Constant, Wire] = field(default_factory=dict)
-    spelled_out: Counter[str] = field(default_factory=Counter)  # labels of nodes that were written as their maps
+    spelled_out: dict[Wire, Node] = field(default_factory=dict)  # the results of nodes that were written as their maps
 
 
 def element_type(dtype: DType) -> int:
