@@ -356,7 +356,8 @@ def test_onnxs_node_tests_survive_saving_export_and_reload(path, monkeypatch):
 def upsampler():
     return onnx_model(
         """g (float[n, 4, h, w] x) => (float[n, 3, a, b] y) {
-            step = Constant<value = float {0.05}>()  small = QuantizeLinear(x, step)  back = DequantizeLinear(small, step)
+            step = Constant<value = float {0.05}>()
+            small = QuantizeLinear(x, step)  back = DequantizeLinear(small, step)
             shape = Shape(x)  factors = Constant<value = int64[4] {1, 1, 2, 3}>()  sizes = Mul(shape, factors)
             large = Resize<mode = "linear">(back, , , sizes)  gated = HardSwish(large)
             y = ConvTranspose<strides = [2, 2]>(gated, weights) }""",

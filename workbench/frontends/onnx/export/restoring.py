@@ -19,9 +19,10 @@ from workbench.ir.regions import DYNAMIC
 from workbench.ir.scalar import walk
 
 # What exporters compute shapes and scales with. The import has dropped it, and it is cheap to bring back.
-_SHAPE_ARITHMETIC = frozenset(
-    ["Constant", "Identity", "Shape", "Gather", "Slice", "Concat", "Squeeze", "Unsqueeze", "Reshape", "Cast", "Add", "Sub", "Mul", "Div", "Floor", "Ceil"]
-)
+_SHAPE_ARITHMETIC = {
+    *("Constant", "Identity", "Shape", "Gather", "Slice", "Concat", "Squeeze", "Unsqueeze", "Reshape"),
+    *("Cast", "Add", "Sub", "Mul", "Div", "Floor", "Ceil"),
+}
 _DEEPEST_ARITHMETIC = 32
 # From here on, a version of an operator that keeps all its attributes and their defaults has kept its meaning too.
 _ORDERLY_OPSET = 11
