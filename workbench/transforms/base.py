@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import ClassVar, Self
 
+import numpy as np
+
 from workbench.analysis.machine import Setting
 from workbench.errors import NotApplicable
 from workbench.ir import Graph, Node, TensorType, verify
@@ -21,6 +23,19 @@ class Keeps(IntEnum):
     EXACT = 0
     ROUNDING = 1
     LOWER_PRECISION = 2
+
+
+def _plain(parameter: object) -> object:
+    """Lists and NumPy's integers, as users write them, become data that can be hashed and saved."""
+    if type(parameter) in (list, tuple):
+        return tuple(map(_plain, parameter))  # type: ignore[call-overload]
+    return int(parameter) if isinstance(parameter, np.integer) else parameter
+
+
+def require_steps(*steps: object) -> None:
+    for step in steps:
+        if not isinstance(step, Transform):
+            raise NotApplicable(f"expected a transformation with its parameters, not {step!r}")
 
 
 KINDS: dict[str, type[Transform]] = {}  # by name, so that running a cell again replaces its class
@@ -37,6 +52,10 @@ class Transform:
     suggested: ClassVar[bool] = True  # false for a kind whose proposals never change the predicted cost
     benefit: ClassVar[str] = ""  # why it saves time, if not by saving bytes or flops
     plain_text: ClassVar[tuple[str, ...]] = ()  # the fields whose text is not the name of a node or a value
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            object.__setattr__(self, name, _plain(value))
 
     def __init_subclass__(cls, *, abstract: bool = False) -> None:
         if not abstract:
@@ -84,6 +103,10 @@ class Transform:
 
     def named_nodes(self, graph: Draft) -> list[Node]:
         return [graph.nodes[name] for name in self.names() if name in graph.nodes]
+
+    def reach(self, graph: Draft) -> list[Node] | None:
+        """All nodes whose time the step could save, if that is easy to say. It spares `suggest` hopeless trials."""
+        return None
 
     def applies(self, graph: Draft) -> bool:
         try:
@@ -150,6 +173,10 @@ class Everywhere(Transform):
         return f"{self.kind.title()} everywhere"
 
     def check(self, graph: Draft) -> None:
+        if not isinstance(self.kind, type) or not issubclass(self.kind, Transform):
+            raise NotApplicable(
+                f"Everywhere takes a class of transformations, such as FuseElementwise: not {self.kind!r}"
+            )
         if next(self.kind.matches(graph), None) is None and not helps_a_body(self, graph):
             raise NotApplicable(f"{self.kind.__name__} finds nothing to do in this graph")
 
@@ -165,7 +192,7 @@ class Everywhere(Transform):
         raise NotApplicable(f"{self.kind.__name__} never runs out of matches: it proposes what it has already done")
 
     def __repr__(self) -> str:
-        return f"Everywhere({self.kind.__name__})"
+        return f"Everywhere({getattr(self.kind, '__name__', self.kind)})"
 
 
 @dataclass(frozen=True)
@@ -193,6 +220,7 @@ class Repeated(Transform):
     def check(self, graph: Draft) -> None:
         if not self.steps:
             raise NotApplicable("there are no steps to repeat")
+        require_steps(*self.steps)
         self.steps[0].check(graph)
 
     def rewrite(self, graph: Draft) -> None:

@@ -69,7 +69,7 @@ class FoldBatchNorm(AtNode):
     def rewrite(self, graph: Draft) -> None:
         norm, *steps, product = chain = self.chain(graph)
         assert isinstance(norm.op, BatchNorm)
-        existing = set(graph.nodes)
+        existing = len(graph.nodes)
         graph.origins, graph.stem = merged_origins(reversed(chain)), f"{norm.name}/folded"
         gain, bias, mean, variance = (Tensor(graph, value) for value in norm.inputs[1:])
         scale = gain / primitive("sqrt", variance + norm.op.epsilon)
@@ -86,7 +86,7 @@ class FoldBatchNorm(AtNode):
         if isinstance(product.op, Conv):
             shift = shift + scale * rest.pop().reshape(channels) if rest else shift
             rest = [shift.expand(channels).reshape([-1])] if stretches_to(shift.shape, channels) else []
-        for node in [node for name, node in graph.nodes.items() if name not in existing]:
+        for node in graph.added_since(existing):
             fold(graph, node)
 
         for node in chain:

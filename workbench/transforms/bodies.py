@@ -5,7 +5,7 @@ from typing import Any
 
 from workbench.errors import NotApplicable
 from workbench.ir import Graph
-from workbench.transforms.base import Draft, Keeps, Transform
+from workbench.transforms.base import Draft, Keeps, Transform, require_steps
 
 
 def _interface(graph: Graph) -> list[Any]:
@@ -36,6 +36,7 @@ class Inside(Transform):
         return f"{self.step.describe(Draft(self.body(graph), graph.setting))}, in the {self.part} of {self.node}"
 
     def check(self, graph: Draft) -> None:
+        require_steps(self.step)
         self.step.check(Draft(self.body(graph), graph.setting))
 
     def rewrite(self, graph: Draft) -> None:

@@ -34,6 +34,9 @@ class FoldConstants(AtNode):
 
     grow: bool = False
 
+    def reach(self, graph: Draft) -> list[Node]:
+        return self.named_nodes(graph)
+
     def check(self, graph: Draft) -> None:
         node = graph.computed(self.node)
         if variable := [value for value in node.inputs if value not in graph.constants]:
@@ -85,6 +88,9 @@ class MergeDuplicates(Transform):
                 raise NotApplicable(f"{mine!r} and {theirs!r} have different layouts")
             if mine in graph.outputs and duplicate.kernel.is_view:
                 raise NotApplicable(f"{mine!r} is an output, so it needs a copy of its own anyway")
+
+    def reach(self, graph: Draft) -> list[Node]:
+        return self.named_nodes(graph)
 
     def rewrite(self, graph: Draft) -> None:
         duplicate, original = graph[self.duplicate], graph[self.original]

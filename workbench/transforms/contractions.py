@@ -157,9 +157,6 @@ class MergeProducts(Transform):
 
     keeps = Keeps.ROUNDING
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "nodes", tuple(self.nodes))
-
     @classmethod
     def candidates(cls, graph: Draft, node: Node) -> Iterable[Self]:
         siblings = graph.readers(node.inputs[0]) if _column_dimensions(graph, node) else []

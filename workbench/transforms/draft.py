@@ -1,5 +1,6 @@
 """The graph as a transformation sees and edits it."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -36,6 +37,13 @@ class Draft(GraphBuilder):
 
     def operands(self, node: Node) -> list[Tensor]:
         return [Tensor(self, value) for value in node.inputs]
+
+    def with_readers(self, node: Node) -> list[Node]:
+        return [node, *(reader for value in node.outputs for reader in self.readers(value))]
+
+    def added_since(self, count: int) -> list[Node]:
+        """The nodes that were added after the graph had `count`, if none was removed meanwhile."""
+        return list(itertools.islice(reversed(self.nodes.values()), len(self.nodes) - count))[::-1]
 
     def is_exposed(self, value: str) -> bool:
         """Whether a caller or the driver handles this value as an array, so that it must be row-major."""
@@ -77,7 +85,7 @@ class Draft(GraphBuilder):
         return super()._link(node)
 
     def _successors(self, node: Node) -> list[Node]:
-        readers = [reader for value in node.outputs for reader in self.readers(value)]
+        _, *readers = self.with_readers(node)
         sized = (other for other in self.nodes.values() if other is not node and other.symbols & {*node.binds})
         return [*readers, *sized] if node.binds else readers
 

@@ -1,6 +1,5 @@
 """From a library operator down to simpler ones, or to its kernel."""
 
-import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
@@ -98,9 +97,9 @@ class Expand(AtNode):
             return []
         before = len(graph.nodes)
         results = _built(graph, node, self.expansion)
-        new = list(itertools.islice(reversed(graph.nodes), len(graph.nodes) - before))
+        new = graph.added_since(before)
         graph.supersede(node, *results)
-        return [name for name in reversed(new) if name in graph.nodes]
+        return [each.name for each in new if each.name in graph.nodes]
 
     def rewrite(self, graph: Draft) -> None:
         self.expand(graph)

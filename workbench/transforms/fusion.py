@@ -115,6 +115,9 @@ class AbsorbView(AtNode):
         # A copy into another layout is there on purpose.
         return [cls(node.name)] if all(graph.values[value].layout == ROW_MAJOR for value in node.outputs) else []
 
+    def reach(self, graph: Draft) -> list[Node]:
+        return graph.with_readers(graph[self.node])
+
     def rewrite(self, graph: Draft) -> None:
         for reader in graph.readers(graph[self.node].outputs[0]):
             if reader.name in graph.nodes and not reader.kernel.is_opaque:
@@ -135,6 +138,9 @@ class Fusion(Transform, abstract=True):
     @classmethod
     def candidates(cls, graph: Draft, node: Node) -> Iterable[Self]:
         return [cls(node.name, reader.name) for value in node.outputs for reader in graph.readers(value)]
+
+    def reach(self, graph: Draft) -> list[Node]:
+        return self.named_nodes(graph)
 
     def is_shared(self, graph: Draft) -> bool:
         return bool(paired(graph, *self.nodes(graph))[0].kept)

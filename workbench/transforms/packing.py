@@ -74,6 +74,9 @@ class PackWeights(Transform):
     def candidates(cls, graph: Draft, node: Node) -> Iterable[Self]:
         return cls.propose(graph, node) or [cls(node.name)]
 
+    def reach(self, graph: Draft) -> list[Node]:
+        return self.named_nodes(graph)
+
     def parts(self, graph: Draft) -> tuple[Product, int, str, Layout]:
         node = graph[self.node]
         if len(products(node.kernel)) != 1 or len(node.kernel.stages) > 1:

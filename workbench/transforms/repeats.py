@@ -8,7 +8,7 @@ from typing import Any
 
 from workbench.errors import NotApplicable
 from workbench.ir import Node, TensorType
-from workbench.transforms.base import Draft, Keeps, Repeated, Transform
+from workbench.transforms.base import Draft, Keeps, Repeated, Transform, require_steps
 
 Move = tuple[str, int, int]
 
@@ -115,6 +115,7 @@ class EveryRepeat(Transform):
         return self.steps(graph).describe(graph)
 
     def check(self, graph: Draft) -> None:
+        require_steps(self.step)
         self.step.check(graph)
 
     def rewrite(self, graph: Draft) -> None:

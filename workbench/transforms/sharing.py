@@ -50,6 +50,9 @@ class FuseSiblings(Transform):
         near = (reader for value in shared for reader in graph.readers(value)[:_MOST_SIBLINGS])
         return [cls(node.name, other.name) for other in dict.fromkeys(near) if other.name > node.name and suits(other)]
 
+    def reach(self, graph: Draft) -> list[Node]:
+        return self.named_nodes(graph)
+
     def describe(self, graph: Draft) -> str:
         first, second = self.named_nodes(graph)
         return f"{self.title()}: {first.label} at {first.name} with {second.label} at {second.name}"
@@ -138,6 +141,9 @@ class Recompute(AtNode):
             )
         if not self.readers(graph):
             raise NotApplicable(f"no kernel reads the result of {node.name}")
+
+    def reach(self, graph: Draft) -> list[Node]:
+        return graph.with_readers(graph[self.node])
 
     def readers(self, graph: Draft) -> list[str]:
         readers = (reader for value in graph[self.node].outputs for reader in graph.readers(value))

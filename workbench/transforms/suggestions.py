@@ -1,6 +1,6 @@
 """Ranking what could be done next by the time that it would save."""
 
-import heapq
+import math
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -125,20 +125,23 @@ def _tolerating(kind: type) -> Iterator[None]:
         warnings.warn(f"{kind.__name__} is left out of the suggestions: it raised {error!r}", stacklevel=1)
 
 
-def _trials(graph: Graph, setting: Setting, most: int | None) -> Iterator[_Trial]:
-    draft = Draft(graph, setting)
+def _like_matches(draft: Draft, most: int | None) -> list[list[Transform]]:
     groups: dict[Hashable, list[Transform]] = {}
     for kind in [kind for kind in KINDS.values() if kind.suggested]:
         with _tolerating(kind):
             for match in kind.matches(draft):
                 groups.setdefault(_likeness(draft, match), []).append(match)
-    for node in graph.nodes.values():
+    for node in draft.nodes.values():
         for part, body in node.subgraphs.items():
-            inner = (Inside(node.name, each.transform, part) for each in suggest(body, setting, most))
+            inner = (Inside(node.name, each.transform, part) for each in suggest(body, draft.setting, most))
             groups |= {object(): [step] for step in inner}
-    for matches in groups.values():
-        with _tolerating(type(matches[0])):
-            yield _Trial(graph, setting, matches)
+    return list(groups.values())
+
+
+def _most_at_stake(draft: Draft, matches: Sequence[Transform]) -> float:
+    reaches = [match.reach(draft) for match in matches]
+    nodes = (node for reach in reaches for node in reach or ())
+    return math.inf if None in reaches else sum(node_cost(draft, node, draft.setting).seconds for node in nodes)
 
 
 def _kind(suggestion: Suggestion) -> type:
@@ -167,19 +170,15 @@ def _ranked(found: Sequence[Suggestion]) -> list[Suggestion]:
 
 def suggest(graph: Graph, setting: Setting, most: int | None = None) -> list[Suggestion]:
     """The steps that are predicted to save time, or bytes without costing time: all, or the best `most`; best first."""
-    found: list[Suggestion] = []
-    to_beat = 0.0
-    for trial in sorted(_trials(graph, setting, most), key=lambda trial: -trial.seconds_at_stake):
-        if trial.seconds_at_stake < to_beat and _seconds_to_beat(_ranked(found), most) > trial.seconds_at_stake:
-            break
-        with _tolerating(type(trial.matches[0])):
+    draft, found, to_beat = Draft(graph, setting), list[Suggestion](), 0.0
+    groups = [(_most_at_stake(draft, matches), matches) for matches in _like_matches(draft, most)]
+    for at_stake, matches in sorted(groups, key=lambda group: -group[0]):
+        with _tolerating(type(matches[0])):
+            if at_stake < to_beat or (trial := _Trial(graph, setting, matches)).seconds_at_stake < to_beat:
+                continue
             each = trial.assessed()
             if each.seconds_saved > _NEGLIGIBLE_SECONDS or (each.seconds_saved >= 0 and each.bytes_saved > 0):
                 found.append(each)
-                to_beat = _seconds_to_beat(found, most)
+                if most and each.seconds_saved > to_beat and len(found := _ranked(found)) >= most:
+                    to_beat = found[most - 1].seconds_saved
     return _ranked(found)[:most]
-
-
-def _seconds_to_beat(found: Sequence[Suggestion], most: int | None) -> float:
-    best = heapq.nlargest(most or 0, (each.seconds_saved for each in found))
-    return best[-1] if best and len(best) == most else 0.0
