@@ -32,6 +32,14 @@ def run(formula, *arrays, vector=True):
     return [list(ws.compile(target)(feed).values()) for target in ("cpu", "reference")]
 
 
+def assert_within_units(found, exact, units):
+    """In the last place of `found`'s type."""
+    rounded = exact.astype(found.dtype)
+    finite = np.isfinite(rounded)
+    np.testing.assert_array_equal(found[~finite], rounded[~finite])
+    assert (np.abs(found[finite] - exact[finite]) / np.spacing(np.abs(rounded[finite]))).max() <= units
+
+
 def awkward(dtype):
     if dtype is np.bool_:
         return np.array([False, True])
@@ -92,7 +100,13 @@ def test_exp_erf_and_tanh_are_within_three_units_in_the_last_place(dtype, vector
     expected = [np.exp(wide), np.array([math.erf(value) for value in wide]), np.tanh(wide)]
     found, _ = run(lambda v: [apply(op, v) for op in ("exp", "erf", "tanh")], x, vector=vector)
     for ours, exact in zip(found, expected, strict=True):
-        rounded = exact.astype(dtype)
-        finite = np.isfinite(rounded)
-        np.testing.assert_array_equal(ours[~finite], rounded[~finite])
-        assert (np.abs(ours[finite] - exact[finite]) / np.spacing(np.abs(rounded[finite]))).max() <= 3
+        assert_within_units(ours, exact, 3)
+
+
+def test_log_log1p_and_expm1_over_all_magnitudes():
+    patterns = np.random.default_rng(0).integers(0, 1 << 32, 50_000, np.uint32).view(np.float32)
+    x = np.concatenate([patterns, np.linspace(-1, 3, 20_001, dtype=np.float32), awkward(np.float32)])
+    functions = {"log": (np.log, 1), "log1p": (np.log1p, 3), "expm1": (np.expm1, 5)}
+    found, _ = run(lambda v: [apply(op, v) for op in functions], x)
+    for ours, (function, units) in zip(found, functions.values(), strict=True):
+        assert_within_units(ours, function(x.astype(np.float64)), units)

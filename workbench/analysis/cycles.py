@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 
 from workbench.analysis.addressing import lane_stride, stride
+from workbench.analysis.edges import edges_of, interior
 from workbench.ir import Axis, Buffer, Nest, Scalar, Sizes, Stage
 from workbench.ir.integers import evaluate
 from workbench.ir.primitives import DOTS, LIBRARY_CALL_CYCLES, PRIMITIVES
 from workbench.ir.types import FLOAT32
 
+_FLOAT32_ONLY = ("exp", "expm1", "log", "log1p", "erf", "tanh")  # for any other type they are library calls
 _ACCESS = 0.5
 _ACCESS_BY_LANE = 0.9  # for each lane of a vector that is not contiguous
 _ACCESS_BY_TRANSPOSE = 4.0
@@ -69,15 +71,22 @@ class StageTimer:
         return cycles / (self.nest.rows if self.nest.row not in {axis.name for axis in node.axes} else 1)
 
     def cycles(self) -> float:
+        """Only the vectors at the two ends of a row pay for masks."""
+        vector = self.vector_among(self.loops)
+        masked = self.cycles_of(self.stage)
+        if vector is None or not any(vector in load.guard.axes for load in self.stage.loads):
+            return masked
+        inner = self.cycles_of(self.stage.map(lambda root: interior(root, edges_of(root, vector))))
+        return inner + (masked - inner) * min(1.0, 2 / max(self.trips([vector]), 1))
+
+    def cycles_of(self, stage: Stage) -> float:
         fused = {
-            node.args[0]
-            for node in self.stage.reductions
-            if node.data[0] == "add" and node.args[0].op in ("mul", *DOTS)
+            node.args[0] for node in stage.reductions if node.data[0] == "add" and node.args[0].op in ("mul", *DOTS)
         }
         vector = self.vector_among(self.loops)
         arithmetic = 0.0
-        memory = self.trips(self.loops) * sum(self.access(s.buffer, s.index, vector) for s in self.stage.stores)
-        for node, around in self.stage.scopes:
+        memory = self.trips(self.loops) * sum(self.access(s.buffer, s.index, vector) for s in stage.stores)
+        for node, around in stage.scopes:
             trips = self.trips(self.loops + around)
             if node.op == "load":
                 cycles = self.load(node, around) * trips
@@ -89,7 +98,7 @@ class StageTimer:
                 arithmetic += trips * (_ACROSS_LANES if self.vector_among(node.data[1]) else _ACCESS)
             elif node.op in PRIMITIVES and node not in fused:
                 cycles = PRIMITIVES[node.op].cycles
-                if node.op in ("exp", "erf", "tanh") and node.dtype != FLOAT32:
+                if node.op in _FLOAT32_ONLY and node.dtype != FLOAT32:
                     cycles = LIBRARY_CALL_CYCLES
                 arithmetic += trips * cycles
         return max(arithmetic, memory) + 0.1 * min(arithmetic, memory)

@@ -3,6 +3,7 @@
 The polynomials are minimax fits; `tests/backends/test_functions.py` holds each function to its error in float32.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -84,6 +85,29 @@ def _tanh(x: Scalar) -> Scalar:
     return _with_sign_of(x, select(size < 0.625, size * _polynomial(size * size, _TANH_SMALL), large))
 
 
+def _expm1(x: Scalar) -> Scalar:
+    return select(abs(x) < 0.5, x * _polynomial(x, [1 / math.factorial(n) for n in range(1, 9)]), _exp(x) - 1.0)
+
+
+def _log(x: Scalar) -> Scalar:
+    """With x = m 2^n and m within a factor of sqrt(2) of 1, log m is a short series in (m - 1) / (m + 1)."""
+    tiny = x < 2.0**-126
+    bits = _bits(select(tiny, x * 2.0**24, x))
+    exponent = (bits - _bits(const(math.sqrt(0.5), FLOAT32))) >> 23
+    offset = (bits - (exponent << 23)).bitcast(FLOAT32) - 1.0
+    ratio = offset / (offset + 2.0)
+    tail = ratio * ratio * _polynomial(ratio * ratio, (2 / 3, 2 / 5, 2 / 7, 2 / 9))
+    whole = select(tiny, exponent - 24, exponent).cast(FLOAT32)
+    finite = apply("fma", whole, math.log(2), offset - ratio * (offset - tail))
+    return select(x > 0, select(x < np.inf, finite, x), select(x.eq(0), const(-np.inf, FLOAT32), np.nan))
+
+
+def _log1p(x: Scalar) -> Scalar:
+    """The quotient makes up for the rounding of 1 + x."""
+    rounded = x + 1.0
+    return select(rounded.eq(1) | rounded.eq(np.inf), x, _log(rounded) * (x / (rounded - 1.0)))
+
+
 def _extreme(wins: Scalar, left: Scalar, right: Scalar) -> Scalar:
     chosen = select(wins, left, right)
     return select(left.ne(left), left, chosen) if is_float(left.dtype) else chosen
@@ -145,7 +169,14 @@ _ANY_TYPE: dict[str, Callable[..., Scalar]] = {
     "mod": _floor_mod,
     "floordiv": _floor_div,
 }
-_FLOAT32: dict[str, Callable[..., Scalar]] = {"exp": _exp, "erf": _erf, "tanh": _tanh}
+_FLOAT32: dict[str, Callable[..., Scalar]] = {
+    "exp": _exp,
+    "erf": _erf,
+    "tanh": _tanh,
+    "expm1": _expm1,
+    "log": _log,
+    "log1p": _log1p,
+}
 _BOOLEAN: dict[str, Callable[..., Scalar]] = {
     **dict.fromkeys(("max", "add"), lambda left, right: left | right),
     **dict.fromkeys(("min", "mul"), lambda left, right: left & right),

@@ -74,7 +74,7 @@ def _erf(values: Any) -> Any:
 
 
 LIBRARY_CALL_CYCLES = 200.0
-_FROM_THE_C_LIBRARY = "log log2 log10 log1p exp2 expm1 cbrt sin cos tan asin acos atan sinh cosh asinh acosh atanh"
+_FROM_THE_C_LIBRARY = "log2 log10 exp2 cbrt sin cos tan asin acos atan sinh cosh asinh acosh atanh"
 
 PRIMITIVES: dict[str, Primitive] = {
     "add": Primitive(2, np.add, infix="+"),
@@ -95,6 +95,9 @@ PRIMITIVES: dict[str, Primitive] = {
     "round": Primitive(1, np.rint),  # ties go to even
     "sqrt": Primitive(1, np.sqrt, 5),
     "exp": Primitive(1, np.exp, 6),
+    "expm1": Primitive(1, np.expm1, 9),
+    "log": Primitive(1, np.log, 10),
+    "log1p": Primitive(1, np.log1p, 14),
     "erf": Primitive(1, _erf, 9),
     "tanh": Primitive(1, np.tanh, 9),
     **{name: Primitive(1, getattr(np, name), LIBRARY_CALL_CYCLES) for name in _FROM_THE_C_LIBRARY.split()},

@@ -1,6 +1,5 @@
 """Printing bodies whose value differs from lane to lane, with the compiler's vector types."""
 
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,12 +7,13 @@ from dataclasses import replace
 import numpy as np
 
 from workbench.analysis.addressing import stride
+from workbench.analysis.edges import edges_of, interior
 from workbench.backends.code import Code
 from workbench.backends.printer import ScalarPrinter, c_type, infix
 from workbench.ir import Axis, DType, Int, Scalar, Store
 from workbench.ir.integers import is_within
-from workbench.ir.scalar import FALSE, TRUE, all_of, apply, as_scalar, conjuncts, rewrite, walk
-from workbench.ir.simplify import simplify, simplify_node, substitute
+from workbench.ir.scalar import FALSE, TRUE, all_of, apply, as_scalar
+from workbench.ir.simplify import simplify, substitute
 from workbench.ir.types import BOOL, INT32, INT64, is_float
 
 _BYTE: DType = np.dtype(np.uint8)
@@ -151,30 +151,15 @@ class VectorPrinter(ScalarPrinter):
         ]
         return VectorPrinter(Code(), self.helpers, self.lanes), parameters
 
-    def interior(self, store: Store) -> tuple[Scalar, Store] | None:
-        """Where no lane meets an edge: the test for that, and the store as it is there, without masks."""
-        nodes = walk([store.value], lambda node: node not in self.names and not node.bound_axes)
-        guards = Counter(node.guard for node in nodes if node.op == "load" and self.is_vector(node.guard))
-        edges = [
-            edge
-            for guard, _ in guards.most_common(1)
-            for edge in conjuncts(guard)
-            if edge.op in ("lt", "le") and all(stride(side, self.lane) is not None for side in edge.args)
-            if all(side.integer is not None for side in edge.args)
-        ]
-        # Each edge is linear in the lane, so it holds for all if it holds for the first and the last.
-        ends = (substitute(edge, {self.lane: lane}) for edge in edges for lane in (0, self.lanes - 1))
-        test = simplify(all_of(dict.fromkeys(ends)))
-        if not edges or test is FALSE or any(node.bound_axes for node in nodes):
-            return None
-        return test, replace(store, value=rewrite(store.value, lambda n: TRUE if n in edges else simplify_node(n)))
-
     def write(self, store: Store) -> None:
-        if (interior := self.interior(store)) is None:
+        """Where no lane meets an edge, the masks are left out. A linear edge holds if it does at both ends."""
+        edges = edges_of(store.value, self.lane) if self.is_vector(store.value) else []
+        ends = (substitute(edge, {self.lane: lane}) for edge in edges for lane in (0, self.lanes - 1))
+        if not edges or (clear := simplify(all_of(dict.fromkeys(ends)))) is FALSE:
             self.write_as_it_is(store)
             return
-        with self.block(f"if (__builtin_expect({self.value(interior[0])}, 1))"):
-            self.write_as_it_is(interior[1])
+        with self.block(f"if (__builtin_expect({self.value(clear)}, 1))"):
+            self.write_as_it_is(replace(store, value=interior(store.value, edges)))
         with self.block("else"):
             self.write_as_it_is(store)
 
