@@ -23,7 +23,7 @@ NOTES = {
     "LogSoftmax": "Flattens from `axis` on before opset 13.",
     "STFT": "As DFT.",
     "Softmax": "Flattens from `axis` on before opset 13.",
-    "Squeeze": "Without `axes`, a symbolic extent must not be 1.",
+    "Squeeze": "Without `axes`, compiled again for each shape, as the rank depends on it.",
     "TopK": "Always sorted. NaN is the greatest value, and ties go to the lower index.",
 }
 

@@ -177,6 +177,7 @@ class Pad(Operator):
 
     def requirements(self, *inputs: Buffer) -> Iterable[Requirement]:
         x = inputs[0]
+        yield from (Requirement(fill.type.size, "==", 1, "the fill must be one value") for fill in inputs[1:])
         for extent, before, after, padded in zip(x.shape, self.before, self.after, self.shape(x), strict=True):
             yield Requirement(0, "<=", padded, "padding crops more than there is")
             if self.mode != "constant":

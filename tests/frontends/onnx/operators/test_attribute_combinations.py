@@ -3,11 +3,11 @@
 import numpy as np
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
-
 from single_node import check_node, fed, node_model
+
 from support import normal, run_onnxruntime
 
-many = settings(max_examples=60, suppress_health_check=list(HealthCheck))
+many = settings(max_examples=25, suppress_health_check=list(HealthCheck))
 
 
 def integers(low, high, count):

@@ -124,6 +124,7 @@ def attention(
     if mask is not None or lengths is not None or max(left_window_size, ahead) >= 0:
         bias = _bias(queries, keys.shape[2], mask, lengths, past, left_window_size, ahead)
     scores = capped if bias is None else capped + bias
+    require_shape(scores, "scores, with the mask added,", raw.shape)
     shares = _probabilities(scores, bias, dtype_of(softmax_precision, q.dtype))
     mixed = shares @ _share_heads(values, heads).cast(q.dtype)
     return [

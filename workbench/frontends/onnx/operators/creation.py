@@ -15,6 +15,7 @@ from workbench.ir.scalar import as_scalar, const, select
 from workbench.ir.types import INT64, is_float
 from workbench.ops import Fill, Iota, SizeTable, Tensor, pointwise, tabulate
 from workbench.ops.broadcasting import normalize_axis
+from workbench.ops.elements import known_array, known_integers
 
 
 @lowers("Constant")
@@ -61,20 +62,31 @@ def size_of(x: Tensor) -> Tensor:
     return Tensor.of(x.graph, SizeTable((x.type.size,), ()))
 
 
+def _whole(tensor: Tensor) -> Int | None:
+    """A float's value, if it is a whole constant or was cast from a size."""
+    if (array := known_array(tensor)) is not None:
+        return int(array.item()) if float(array.item()).is_integer() else None
+    node = tensor.graph.producer(tensor.name)
+    if node is None or node.label != "cast" or tensor.dtype.itemsize < 4:
+        return None
+    sizes = known_integers(Tensor(tensor.graph, node.inputs[0]))
+    return sizes[0] if sizes else None
+
+
 @lowers("Range")
 @widened
 def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
     if (step := number_in(delta)) == 0:
         raise ModelError("its step is 0")
     count: Int
-    if is_float(start.dtype):
+    first, last = (_whole(each) if is_float(each.dtype) else only(sizes_in(each), "bound") for each in (start, limit))
+    if first is None or last is None or not float(step).is_integer():
         steps = (number_in(limit) - number_in(start)) / step
         if not math.isfinite(steps):
             raise ModelError("its start, limit and step must be finite")
         count = math.ceil(steps)
     else:
-        distance = only(sizes_in(limit), "limit") - only(sizes_in(start), "start")
-        count = ceil_div(distance, step) if step > 0 else ceil_div(-distance, -step)
+        count = ceil_div(last - first, int(step)) if step > 0 else ceil_div(first - last, -int(step))
     counter = Tensor.of(start.graph, Iota(maximum(count, 0))).cast(start.dtype)
     if start.literal is const(0, start.dtype) and step == 1:
         return counter

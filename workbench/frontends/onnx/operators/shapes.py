@@ -13,6 +13,8 @@ from workbench.ops.broadcasting import normalize_axis
 
 Integers = Tensor | Sequence[int]
 
+_FAR = (1 << 31) - 1  # exporters that think in int32 end a slice here
+
 
 @lowers("Reshape")
 def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
@@ -40,11 +42,8 @@ def squeeze(x: Tensor, axes: Integers | None = None) -> Tensor:
         for axis in chosen:
             require(x, x.shape[normalize_axis(axis, x.rank)], "==", 1, f"axis {axis} of {x.type} cannot be squeezed")
         return x.squeeze(chosen)
-    for extent in x.shape:
-        if not isinstance(extent, int):
-            reason = "it squeezes every extent of 1, so its rank would change"
-            require(x, 1, "<=", maximum(extent - 1, 1 - extent), reason)
-    return x.reshape(extent for extent in x.shape if extent != 1)
+    # The rank depends on which extents are 1, so symbolic ones must wait for their values.
+    return x.reshape(extent for extent in integers_in(x.shape) if extent != 1)
 
 
 @lowers("Transpose")
@@ -73,13 +72,15 @@ def slice_of(
         raise ModelError("its starts, ends, axes and steps differ in length")
     cuts: dict[int, tuple[Int | None, Int | None, int]] = {}
     for axis, first, last, step in zip(dimensions, firsts, lasts, strides, strict=True):
-        # Going backwards from before the beginning, ONNX starts at element 0 where Python takes nothing.
         extent = x.shape[normalize_axis(axis, x.rank)]
-        cuts[axis] = (
-            maximum(max(first, -(1 << 40)), -extent) if step < 0 and isinstance(first, int) and first < -1 else first,
-            last,
-            step,
-        )
+        if step < 0 and isinstance(first, int) and first < -1:
+            # Going backwards from before the beginning, ONNX starts at element 0 where Python takes nothing.
+            first = maximum(max(first, -(1 << 40)), -extent)
+        if isinstance(last, int) and not isinstance(extent, int) and _FAR <= abs(last) < 1 << 32:
+            # Taking this to mean "the end" keeps the result's extent the same symbol as the input's.
+            require(x, extent, "<=", abs(last) - 1, f"its slice is taken to reach the end of {x.type}")
+            last <<= 33
+        cuts[axis] = first, last, step
     return x.slice(cuts)
 
 
@@ -116,7 +117,7 @@ def pad(
         raise ModelError(f"it needs {2 * len(dimensions)} amounts of padding, not {len(amounts)}")
     before, after = (dict(zip(dimensions, amounts[start:], strict=False)) for start in (0, len(dimensions)))
     op = Pad(tuple(before.get(d, 0) for d in range(x.rank)), tuple(after.get(d, 0) for d in range(x.rank)), mode)
-    return x.apply(op, fill if mode == "constant" else None)
+    return x.apply(op, fill if mode == "constant" and fill and fill.type.size != 0 else None)
 
 
 @lowers("Pad")
