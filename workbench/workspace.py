@@ -33,7 +33,6 @@ from workbench.tuning.verification import Verification, verify_steps
 from workbench.units import counted
 
 _REMEMBERED = 32
-_THIS_MACHINE = "host"
 
 Arguments: TypeAlias = Feed | tuple[Any, ...]  # a tuple holds the arguments of a traced function
 
@@ -44,6 +43,13 @@ def _as_transform(step: Transform | Suggestion) -> Transform:
         hint = f"; Everywhere({step.__name__}) applies it wherever it helps" if isinstance(step, type) else ""
         raise InputError(f"expected a transformation or a suggestion, not {step!r}{hint}")
     return transform
+
+
+def _chosen_machine(machine: str | Machine | None) -> Machine | None:
+    """None stands for this one, which is measured only when it is needed."""
+    if machine is None or machine == "host":
+        return None
+    return machine if isinstance(machine, Machine) else stock_machine(str(machine))
 
 
 def _backend(target: str, options: Mapping[str, Any]) -> Callable[[Graph, Setting, int | None], Program]:
@@ -89,9 +95,7 @@ class Workspace:
         self.inputs: Arrays | None = None  # real ones, as a cutout has, for the calls that are given no feed
         self.profiles: dict[tuple[int, str], Profile] = {}  # the latest for each version number and target
         self._sizes = typical_sizes(graph, sizes or {})
-        self._machine = machine if machine != _THIS_MACHINE else None
-        if isinstance(self._machine, str):
-            self._machine = stock_machine(self._machine)
+        self._machine = _chosen_machine(machine)
         self._observers: list[Callable[[], None]] = []
         self._cost = lru_cache(_REMEMBERED)(Cost)
         # A class that a later cell defines changes the suggestions, so the classes are part of the key.
@@ -120,7 +124,7 @@ class Workspace:
     @cached_property
     def machine(self) -> Machine:
         """The machine that was asked for or saved, or else this one, measured on first use."""
-        return self._machine if isinstance(self._machine, Machine) else host_machine()
+        return self._machine or host_machine()
 
     @property
     def setting(self) -> Setting:

@@ -52,8 +52,6 @@ def _check_given(graph: Graph, given: Sizes) -> None:
             raise InputError(f"the model has no size {name!r} ({known}){close_match(name, names)}")
         if not isinstance(value, Integral) or not 0 <= int(value) <= _LARGEST_SIZE:
             raise InputError(f"the size {name} must be a whole number from 0 to 2**40, not {value!r}")
-    decided = (each for each in graph.requirements if all(symbol.name in given for symbol in each.symbols))
-    check_requirements(decided, given)
 
 
 def typical_sizes(graph: Graph, given: Sizes, previous: Sizes | None = None) -> dict[str, int]:
@@ -63,7 +61,10 @@ def typical_sizes(graph: Graph, given: Sizes, previous: Sizes | None = None) -> 
     Only given sizes are ever refused.
     """
     _check_given(graph, given)
-    chosen, requirements = {**(previous or {}), **given}, list(graph.requirements)
+    chosen = {**(previous or {}), **given}
+    # The typical value of a size that the graph computes is only a guess, which need not agree with the others.
+    requirements = [each for each in graph.requirements if each.symbols.isdisjoint(graph.binders)]
+    check_requirements((each for each in requirements if all(s.name in given for s in each.symbols)), given)
     batches = {symbol for symbol in graph.symbols if _is_batch(graph, symbol)}
     tries = [
         {symbol.name: int(chosen.get(symbol.name, batch if symbol in batches else other)) for symbol in graph.symbols}

@@ -19,7 +19,7 @@ RENAMED: dict[str, str] = {}
 UPGRADES: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {}
 
 # A file can name classes of these layers only, and only those that are plain data.
-_LAYERS = ("ir", "ops", "analysis", "transforms", "frontends", "backends")
+_LAYERS = ("ir", "ops", "analysis", "transforms", "frontends", "backends", "pytorch")
 
 
 def saved_name(kind: type) -> str:

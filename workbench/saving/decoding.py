@@ -68,7 +68,8 @@ class Decoder:
     """
 
     def __init__(self, read_array: ReadArray) -> None:
-        self._builders = _BUILDERS | {"array": read_array, "class": self._class, "own transform": self._own_transform}
+        self._builders = dict(_BUILDERS)
+        self._builders.update({"array": read_array, "class": self._class, "own transform": self._own_transform})
         self._values: list[Any] = []
         self._lost: dict[int, str] = {}  # entry -> the thing at the root of the loss
         self._stand_ins: dict[str, type] = {}

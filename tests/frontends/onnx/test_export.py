@@ -386,3 +386,12 @@ def test_nothing_is_restored_after_a_step_that_is_not_ours(path):
     ws.apply(Reweigh())
     assert "ConvTranspose" not in assert_exports(ws, path, {"x": normal(2, 4, 5, 3)})
     assert "index arithmetic" in repr(ws.export(path))
+
+
+@pytest.mark.parametrize("name", ["encoder", "convnet"])
+def test_gradients_export(name, path):
+    sizes = {"encoder": {"sequence_length": 5}, "convnet": {"height": 17, "width": 12}}[name]
+    forward = wb.example(name, sizes=sizes, machine=MACHINE)
+    ws = forward.gradient(wrt=list(forward.graph.constants)[:3])
+    ws.optimize("reference")
+    assert_exports(ws, path, ws.example_inputs(), rtol=1e-3, atol=1e-3)

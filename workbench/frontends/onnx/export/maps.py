@@ -4,7 +4,6 @@ Axes become dimensions, index arithmetic runs on ranges, reads become gathers, a
 """
 
 import copy
-import string
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -16,6 +15,7 @@ from workbench.ir.primitives import identity_of
 from workbench.ir.scalar import TRUE, as_scalar, invariants, loop_parts, select, walk
 from workbench.ir.simplify import simplify
 from workbench.ir.types import BOOL, FLOAT32, FLOAT64, INT64
+from workbench.ops import Einsum
 
 REDUCTIONS = {"add": "ReduceSum", "mul": "ReduceProd", "min": "ReduceMin", "max": "ReduceMax", "mean": "ReduceMean"}
 _NOWHERE = 1 << 40  # an index that no tensor has, so that the runtime reports it
@@ -75,9 +75,8 @@ class _Stage:
         if node.op == "checked":
             guard, position = node.args
             outside = guard & ((position < -node.data) | (position >= node.data))
-            return self.value(
-                in_onnx_terms(select(outside, _NOWHERE, select(position < 0, position + node.data, position)))
-            )
+            from_the_start = select(position < 0, position + node.data, position)
+            return self.value(in_onnx_terms(select(outside, _NOWHERE, from_the_start)))
         if node.op == "reduce":
             return self.reduce(node)
         if node.op == "item":
@@ -138,10 +137,8 @@ class _Stage:
             # Spelling out the products of a contraction would take far more memory than its operands do.
             if set(over) <= set(left.axes) & set(right.axes) and len(axes) > max(len(left.axes), len(right.axes)):
                 kept = tuple(axis for axis in axes if axis not in over)
-                words = (
-                    "".join(string.ascii_letters[axes.index(a)] for a in each) for each in (left.axes, right.axes, kept)
-                )
-                return Spread(writer.op("Einsum", left.wire, right.wire, equation="{},{}->{}".format(*words)), kept)
+                equation = Einsum.lettered([left.axes, right.axes], kept).subscripts
+                return Spread(writer.op("Einsum", left.wire, right.wire, equation=equation), kept)
         value = self.value(body)
         axes = self.union([*value.axes, *over])
         wire = writer.cast(self.filled(value, axes), arithmetic_type(node.dtype))
@@ -179,9 +176,8 @@ class _Stage:
         wire = writer.cast(self.filled(value, self.parallel), arithmetic_type(dtype))
         if store.combine == "add":
             return Spread(writer.cast(writer.op("CumSum", wire, writer.literal(along)), dtype), self.parallel)
-        row = TensorType(
-            wire.dtype, tuple(writer.known(axis.extent) for axis in self.parallel if axis != store.running)
-        )
+        others = (axis for axis in self.parallel if axis != store.running)
+        row = TensorType(wire.dtype, tuple(map(writer.known, _extents(others))))
         step, state, element = Writer(writer.shared), Wire(row.dtype, "running"), Wire(row.dtype, "element")
         combined = step.op(store.combine.capitalize(), state, element)
         body = Body(step.operations, [(state, row), (element, row)], [(combined, row)] * 2)

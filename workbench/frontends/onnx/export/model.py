@@ -143,14 +143,11 @@ class _Assembler:
 def _assembled(source: Unfused, first: Graph, name: str) -> Exported:
     graph = source.graph
     shared = Shared({"": _opset(graph)})
-    writer, inputs = (
-        Writer(shared),
-        [(Wire(graph.type(value).dtype, value), graph.type(value)) for value in graph.inputs],
-    )
+    writer, restorer = Writer(shared), None
+    inputs = [(Wire(graph.type(value).dtype, value), graph.type(value)) for value in graph.inputs]
     # After a step that is not ours, no value is known to be what it was, and the source nodes may no longer give it.
-    restorer = (
-        Restorer(writer, first, first.fallback) if source.original and isinstance(first.fallback, Reimported) else None
-    )
+    if source.original and isinstance(first.fallback, Reimported):
+        restorer = Restorer(writer, first, first.fallback)
     results = write_graph(writer, source, [wire for wire, _ in inputs], restorer)
     body = Body(writer.operations, inputs, list(zip(results, map(graph.type, graph.outputs), strict=True)))
 
