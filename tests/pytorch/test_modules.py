@@ -7,7 +7,6 @@ import pytest
 
 import workbench as wb
 from support import MACHINE, normal, onnx_model, relative_error
-from workbench.pytorch import from_torch
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("onnxscript")
@@ -78,7 +77,7 @@ def test_encoder_layer_with_padding_and_dynamic_sizes():
         return torch.randn(batch, length, 32), torch.arange(length) >= torch.randint(2, length, (batch, 1))
 
     sizes = {0: "batch", 1: "length"}
-    ws = from_torch(module, inputs(2, 7), dynamic={"x.0": sizes, "x.1": sizes}, machine=MACHINE)
+    ws = wb.from_torch(module, inputs(2, 7), dynamic={"x.0": sizes, "x.1": sizes}, machine=MACHINE)
     assert ws.sizes == {"batch": 2, "length": 7}
     assert ("layer", "linear1") in {origin.scope for node in ws.graph.nodes.values() for origin in node.origins}
     assert_gradients_match_autograd(module, inputs(3, 19), ws)
@@ -90,7 +89,7 @@ def test_convolution_block_with_batch_norm_in_training_mode():
         nn.Conv2d(8, 4, 3, padding=1, groups=2),
     )  # fmt: skip
     nn.init.normal_(module[1].weight)
-    ws = from_torch(module, torch.randn(1, 3, 13, 12), dynamic={"input": {0: "batch"}}, machine=MACHINE)
+    ws = wb.from_torch(module, torch.randn(1, 3, 13, 12), dynamic={"input": {0: "batch"}}, machine=MACHINE)
     ours = assert_gradients_match_autograd(module, [torch.randn(4, 3, 13, 12) + 1], ws)
     assert ours.state_dict().keys() == module.state_dict().keys()
     for name, expected in module.state_dict().items():
@@ -108,7 +107,7 @@ def test_tied_embedding_with_padding_and_cross_entropy():
 
     module, (tokens, labels) = Calls(loss, table=table, head=head), torch.randint(0, 11, (2, 4, 9))
     tokens[0, :3], labels[1, :4] = 0, -100
-    assert_gradients_match_autograd(module, [tokens, labels], from_torch(module, (tokens, labels), machine=MACHINE))
+    assert_gradients_match_autograd(module, [tokens, labels], wb.from_torch(module, (tokens, labels), machine=MACHINE))
 
 
 def test_detach_and_no_grad_stop_the_gradient_even_after_fusion():
@@ -119,7 +118,7 @@ def test_detach_and_no_grad_stop_the_gradient_even_after_fusion():
         return (y.round() - y).detach() + y * scale + y.data * y
 
     module, x = Calls(function, linear=nn.Linear(4, 3)), torch.randn(5, 4)
-    ws = from_torch(module, x, machine=MACHINE)
+    ws = wb.from_torch(module, x, machine=MACHINE)
     assert_gradients_match_autograd(module, [x], ws)
     ws.optimize("cpu")
     assert_gradients_match_autograd(module, [x], ws)
@@ -130,7 +129,7 @@ def test_activations_at_zero_and_far_from_it():
     functions += [functional.gelu, functional.elu, functional.mish]
     module = Calls(lambda self, x: torch.stack([function(x) for function in functions]))
     x = torch.tensor([-200.0, -30.0, -1.0, 0.0, 1.0, 30.0, 200.0])
-    assert_gradients_match_autograd(module, [x], from_torch(module, x, machine=MACHINE))
+    assert_gradients_match_autograd(module, [x], wb.from_torch(module, x, machine=MACHINE))
 
 
 def classifier():
@@ -151,7 +150,7 @@ def loss_curve(model, parameters, steps=50, batch=lambda step: 40):
 
 def test_training_follows_the_loss_curve_of_pytorch():
     module = classifier()
-    ours = from_torch(module, torch.randn(40, 6), machine=MACHINE).to_torch()
+    ours = wb.from_torch(module, torch.randn(40, 6), machine=MACHINE).to_torch()
     untrained = copy.deepcopy(ours)
     found, expected = loss_curve(ours, ours.parameters()), loss_curve(module, module.parameters())
     assert expected[-1] < expected[0] / 3
@@ -184,7 +183,7 @@ def test_dropout_draws_a_new_mask_each_step_and_uses_it_in_both_passes():
         return functional.dropout(x, 0.25), attended
 
     x = torch.ones(4000, requires_grad=True)
-    ours = from_torch(Calls(function), x, machine=MACHINE).to_torch()
+    ours = wb.from_torch(Calls(function), x, machine=MACHINE).to_torch()
     (first, attended), (second, _) = ours(x), ours(x)
     assert not torch.equal(first, second) and attended.std() > 0.05
     assert (first == 0).float().mean().item() == pytest.approx(0.25, abs=0.03)
@@ -206,7 +205,9 @@ def test_nested_arguments_and_results_survive_saving(tmp_path):
             return {"scaled": (pair[0] * self.weight) ** power, "more": [pair[1].argmax(), None]}
 
     module, pair = Nested(), (torch.randn(3), torch.randn(3))
-    from_torch(module, {"pair": pair, "power": 2, "total": torch.zeros(3)}, machine=MACHINE).save(tmp_path / "m.wbench")
+    wb.from_torch(module, {"pair": pair, "power": 2, "total": torch.zeros(3)}, machine=MACHINE).save(
+        tmp_path / "m.wbench"
+    )
     ours, total = wb.Workspace.open(tmp_path / "m.wbench").to_torch(), torch.ones(3)
     found, expected = ours(pair, 2, total=total), module(pair, 2, total=torch.ones(3))
     close(found["scaled"], expected["scaled"])
@@ -239,7 +240,7 @@ def test_the_weights_of_an_onnx_model_can_be_trained():
 
 def test_frozen_weights_are_constants():
     module, x = nn.Sequential(nn.Conv1d(2, 3, 2), nn.BatchNorm1d(3)).eval(), torch.randn(2, 2, 5)
-    ws = from_torch(module, x, frozen=True, machine=MACHINE)
+    ws = wb.from_torch(module, x, frozen=True, machine=MACHINE)
     ws.optimize("cpu")
     assert ws.graph.inputs == ("input",)
     close(ws.compile(threads=1)({"input": x})["output"], module(x))
@@ -260,7 +261,7 @@ def test_refusals():
         (torch.relu, {}, "expected a torch.nn.Module"),
     ]:
         with pytest.raises(wb.WorkbenchError, match=message):
-            from_torch(module, x, **arguments)
+            wb.from_torch(module, x, **arguments)
     compiled = torch.compile(lambda x: Sign.apply(x) * 2, backend="workbench")
     with pytest.raises(wb.WorkbenchError, match=r"custom torch\.autograd\.Function"):
         compiled(x.requires_grad_())
