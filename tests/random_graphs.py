@@ -9,6 +9,8 @@ import workbench as wb
 from support import MACHINE
 from workbench import transforms
 from workbench.ir import GraphBuilder, Symbol
+from workbench.ir.kernel import grid, input_buffers, map_kernel
+from workbench.ir.scalar import inside
 from workbench.ir.types import concrete
 from workbench.ops import Conv, Copy, Gather, Norm, Pad, Pool, Scan, Slide, Softmax, Tensor, concat, primitive, where
 from workbench.ops.scatter import ScatterElements
@@ -21,9 +23,11 @@ MOST_ELEMENTS = 60_000
 KINDS = """AbsorbView ChangeLayout Collapse ComputeUsedSlices Expand Fission FoldConstants FoldPadding FuseElementwise
 FuseEpilogue FuseSiblings FuseStages Interchange LiftEinsum LocalBuffer MergeDuplicates MergeProducts PackWeights
 Parallelize PropagateLayouts RecognizeAttention Recompute RemoveUnusedResults ReorderEinsum ReuseBuffer ShrinkBroadcast
-Simplify Specialize Tile Unroll Vectorize"""
+ShareChunks Simplify Specialize SplitReduction Tile TileSweeps Unroll Vectorize"""
 
-RARE_KINDS = "ComputeUsedSlices FoldPadding LiftEinsum MergeProducts RecognizeAttention ReorderEinsum Simplify"
+RARE_KINDS = (
+    "ComputeUsedSlices FoldPadding LiftEinsum MergeProducts RecognizeAttention ReorderEinsum Simplify TileSweeps"
+)
 
 
 def softmax(x, axes):
@@ -143,6 +147,18 @@ class RandomGraph:
         parts = [self.cut(x, d, cut) for cut in [(None, -2, 1), (1, -1, 1), (2, None, 1)]]
         return self.both(lambda a, b, c: a + c - b, *parts)
 
+    def make_sweeps(self, x):
+        """Maps that each add a shifted copy."""
+        if not all(isinstance(extent, int) and extent > 1 for extent in x.shape):
+            return None
+        for _ in range(self.rng.integers(2, 5)):
+            d = self.axis(x)
+            (buffer,), index = input_buffers([x.type]), grid(x.shape)
+            before = buffer.load([i - (place == d) for place, i in enumerate(index)], inside(index[d] - 1, x.shape[d]))
+            sweep = map_kernel([buffer], index, buffer[index] * 0.5 + before)
+            x = self.means(x.apply(sweep), lambda a, d=d: a * 0.5 + np.delete(np.insert(a, 0, 0, d), -1, d), x)
+        return x
+
     def make_pad(self, x):
         sides = [(self.pick([0, 0, 1, 2]), self.pick([0, 0, 3])) for _ in x.shape]
         mode = self.pick(["constant", "constant", "edge"])
@@ -247,7 +263,18 @@ class RandomGraph:
         return self.means(result, lambda a, w: np.einsum("ncxk,ock->nox", windows(a, slide, 0), w), x, weights)
 
 
+def _candidates(kind, draft, node, rng):
+    if kind is transforms.TileSweeps:
+        tiles = [int(rng.choice([2, 5, 20])) for _ in draft.type(node.outputs[0]).shape]
+        return [kind(node.name, int(rng.integers(2, 6)), tiles)]
+    if kind is transforms.ShareChunks:
+        return [kind(node.name, reader.name) for reader in draft.readers(node.outputs[0])]
+    return kind.candidates(draft, node)
+
+
 def _with_random_numbers(step, rng):
+    if isinstance(step, transforms.SplitReduction):
+        return replace(step, chunk=int(rng.choice([2, 5, 24])))
     if isinstance(step, Tile):
         return replace(step, size=int(rng.choice([1, 2, 3, 8, 16, 24, 100])))
     if isinstance(step, Unroll):
@@ -266,7 +293,7 @@ def random_step(ws, rng):
     early = rng.permutation(RARE_KINDS.split()) if len(ws.history) < 3 and rng.random() < 0.7 else []
     for name in [*early, *rng.permutation(KINDS.split())]:
         kind = getattr(transforms, name)
-        steps = [step for node in draft.nodes.values() for step in kind.candidates(draft, node)]
+        steps = [step for node in draft.nodes.values() for step in _candidates(kind, draft, node, rng)]
         for place in rng.permutation(len(steps)):
             step = _with_random_numbers(steps[place], rng)
             if step.applies(draft) and (name != "Specialize" or rng.random() < 0.05):

@@ -60,6 +60,20 @@ def test_random_steps_keep_results(seed):
     run_sequence(seed)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_random_steps_are_saved_and_replayed(seed, tmp_path):
+    ws, rng = RandomGraph(seed).workspace, np.random.default_rng(seed)
+    for _ in range(10):
+        ws.apply(random_step(ws, rng))
+    ws.save(tmp_path / "steps.wbench")
+    reopened = wb.open(tmp_path / "steps.wbench")
+    assert list(reopened.recipe()) == list(ws.recipe())
+    steps = reopened.recipe()
+    reopened.checkout(0)
+    reopened.replay(steps)
+    assert str(reopened.graph) == str(ws.graph)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(24, 300))
 def test_many_more_random_steps_keep_results(seed):

@@ -216,12 +216,26 @@ def test_steps_within_a_body_are_suggested():
     [("jacobi2d", 100), ("heat3d", 50), ("softmax", 1), ("residual_layernorm", 1), ("horizontal_diffusion", 1),
      ("atax", 2), ("nearest_centre", 1)],
 )  # fmt: skip
-def test_array_programs_take_one_kernel_for_each_sweep(name, kernels):
+def test_array_programs_fuse(name, kernels):
     function = getattr(programs, name)
     dtype, shapes = programs.PROGRAMS[function]
     ws = wb.trace(function, *(np.empty(shape, dtype) for shape in shapes), machine=MACHINE)
-    ws.optimize()
+    ws.optimize("reference")
     assert len(ws.graph.nodes) == kernels
+
+
+def test_a_small_stencil_fuses_into_its_assignment():
+    ws = wb.trace(programs.jacobi2d, np.ones((6, 7)), np.ones((6, 7)), machine=MACHINE)
+    ws.optimize("reference")
+    assert len(ws.graph.nodes) == 100
+
+
+def test_an_operand_that_is_read_again_and_again_gets_a_local_copy():
+    points, centres = normal(2000, 32), normal(256, 32)
+    ws = wb.trace(programs.nearest_centre, points, centres, machine=MACHINE)
+    ws.optimize()
+    assert "Local buffer everywhere" in [version.title for version in ws.history]
+    np.testing.assert_array_equal(ws.compile()(points, centres), programs.nearest_centre(points, centres))
 
 
 @pytest.mark.usefixtures("own_kinds")

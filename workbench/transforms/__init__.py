@@ -20,6 +20,7 @@ from workbench.transforms.expansion import Expand, ExpandAll, expander
 from workbench.transforms.fission import Fission
 from workbench.transforms.fusion import AbsorbView, FuseElementwise, FuseEpilogue, FuseStages
 from workbench.transforms.gradients import RecomputeActivation
+from workbench.transforms.integer_products import NarrowIntegers
 from workbench.transforms.layout import ChangeLayout, PropagateLayouts
 from workbench.transforms.lifting import LiftEinsum
 from workbench.transforms.loops import Collapse, Interchange, Parallelize, Tile, Unroll, Vectorize
@@ -32,6 +33,8 @@ from workbench.transforms.sharing import FuseShared, FuseSiblings, Recompute
 from workbench.transforms.simplification import FoldPadding, Simplify
 from workbench.transforms.slicing import ComputeUsedSlices
 from workbench.transforms.specialization import Specialize
+from workbench.transforms.stencils import TileSweeps
+from workbench.transforms.summation import ShareChunks, SplitReduction
 
 __all__ = [
     "AbsorbView",
@@ -63,6 +66,7 @@ __all__ = [
     "MergeDuplicates",
     "MergeProducts",
     "MixPrecisions",
+    "NarrowIntegers",
     "NotApplicable",
     "PackWeights",
     "Parallelize",
@@ -78,10 +82,13 @@ __all__ = [
     "Repeated",
     "ReuseBuffer",
     "SetSchedule",
+    "ShareChunks",
     "ShrinkBroadcast",
     "Simplify",
     "Specialize",
+    "SplitReduction",
     "Tile",
+    "TileSweeps",
     "Transform",
     "Unroll",
     "Vectorize",

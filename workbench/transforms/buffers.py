@@ -5,14 +5,23 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from workbench.analysis.liveness import overwriting_fault
-from workbench.analysis.products import products
+from workbench.analysis.planner import plan, schedule_cycles
+from workbench.analysis.products import products, read_count
 from workbench.errors import NotApplicable
-from workbench.ir import Axis, Buffer, Node, Stage
+from workbench.ir import Axis, Buffer, Kernel, Node, Stage
 from workbench.ir.integers import evaluate
 from workbench.ir.kernel import store, unused_names
 from workbench.transforms.base import Draft, Keeps, Transform
 from workbench.transforms.scheduling import Loops, Reschedule
-from workbench.transforms.surgery import Operation, moved, pushed_down
+from workbench.transforms.surgery import Operation, moved, pushed_down, seal
+
+_MANY_READS = 8
+_WORTH_A_COPY = 0.75
+
+
+def _cycles(graph: Draft, kernel: Kernel, values: Iterable[str]) -> float:
+    layouts = tuple(graph.values[value].layout for value in values)
+    return schedule_cycles(kernel, layouts, plan(kernel, layouts, graph.setting), graph.setting)
 
 
 def _require_operand(node: Node, value: str) -> None:
@@ -31,7 +40,25 @@ class LocalBuffer(Transform):
     value: str
 
     keeps = Keeps.ROUNDING
-    suggested = False
+    benefit = "an operand is read again and again across the grain of memory"
+
+    @classmethod
+    def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
+        """Products are left to `PackWeights`."""
+        kernel = node.kernel
+        if kernel.schedule or not any(stage.reductions for stage in kernel.stages) or products(kernel):
+            return []
+        cycles = {}
+        for value, buffer in zip(node.inputs, kernel.inputs, strict=True):
+            reread = read_count(kernel, {buffer}, graph.sizes) > _MANY_READS * evaluate(buffer.type.size, graph.sizes)
+            if reread and (step := cls(node.name, value)).outer_dimensions(operation := Operation(graph, node)):
+                sealed = seal(*step.buffered(operation), operation.part.outputs)
+                values = [operation.values[number] for number in sealed.inputs + sealed.outputs]
+                cycles[step] = _cycles(graph, sealed.kernel, values)
+        best = min(cycles, key=cycles.__getitem__, default=None)
+        return (
+            [best] if best and cycles[best] < _WORTH_A_COPY * _cycles(graph, kernel, node.inputs + node.outputs) else []
+        )
 
     @classmethod
     def candidates(cls, graph: Draft, node: Node) -> Iterable[Self]:
@@ -57,8 +84,8 @@ class LocalBuffer(Transform):
         if not self.outer_dimensions(Operation(graph, node)):
             raise NotApplicable(f"no dimension of {self.value!r} runs along an outer axis of {node.name}")
 
-    def rewrite(self, graph: Draft) -> None:
-        operation = Operation(graph, graph[self.node])
+    def buffered(self, operation: Operation) -> tuple[list[Axis], list[Stage]]:
+        """The new outer axes and stages."""
         part, buffer, outer = operation.part, operation.buffer(self.value), self.outer_dimensions(operation)
         names = unused_names("c", {axis.name for axis in operation.node.kernel.all_axes})
         inner = {d: Axis(next(names), n) for d, n in enumerate(buffer.shape) if d not in outer and n != 1}
@@ -67,8 +94,15 @@ class LocalBuffer(Transform):
         element = buffer[[(outer | inner).get(d, 0) for d in range(buffer.rank)]]
         copy = Stage(tuple(inner.values()), (store(local, inner.values(), element),))
         shared = [axis for axis in part.axes if axis in outer.values()]
+        return shared, [copy, *moved(pushed_down(part, shared), buffer, local, (), list(inner))]
+
+    def reach(self, graph: Draft) -> list[Node]:
+        return [graph[self.node]]
+
+    def rewrite(self, graph: Draft) -> None:
+        operation = Operation(graph, graph[self.node])
         graph.remove(operation.node)
-        operation.add(shared, [copy, *moved(pushed_down(part, shared), buffer, local, (), list(inner))], part.outputs)
+        operation.add(*self.buffered(operation), operation.part.outputs)
 
 
 @dataclass(frozen=True)

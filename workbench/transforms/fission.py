@@ -49,8 +49,13 @@ class Fission(Transform):
                 f"{self.node} can be cut at {', '.join(map(str, range(1, pieces)))}, not at {self.at!r}"
             )
         if len(stages) > 1:
-            if both := [each for each in _written(stages[: self.at]) if each in _written(stages[self.at :])]:
-                raise NotApplicable(f"stages of {self.node} on both sides of the cut write {both[0].name}")
+            head, tail = stages[: self.at], stages[self.at :]
+            crossing = {*_written(tail), *(load.data for stage in tail for load in stage.loads)}
+            for buffer in filter(crossing.__contains__, _written(head)):
+                if sum(buffer in _written([stage]) for stage in stages) > 1:
+                    raise NotApplicable(
+                        f"{buffer.name} would cross the cut, and several stages of {self.node} write it"
+                    )
         elif len(kernel.outputs) == 1 and (not kernel.is_map or _inner_expression(stages[0]) is None):
             raise NotApplicable(f"{self.node} is a single operation")
 

@@ -9,7 +9,7 @@ from workbench.analysis.products import products, read_count
 from workbench.errors import NotApplicable
 from workbench.ir import ROW_MAJOR, Buffer, Kernel, Node, Scalar
 from workbench.ir.builder import merged_origins
-from workbench.ir.integers import evaluate, product
+from workbench.ir.integers import axes_of, evaluate, product
 from workbench.ir.scalar import TRUE
 from workbench.ir.types import is_float
 from workbench.transforms.base import AtNode, Draft, Transform
@@ -19,6 +19,8 @@ from workbench.transforms.surgery import Sealed
 # Past this many operations, a body runs out of registers and compiles slowly.
 LARGEST_BODY = 400
 _LONGEST_LABEL = 4
+# A fused map is computed along the border of a slice too, and then discarded.
+_THIN_BORDER, _FEW_READS = 1.5, 4096
 
 
 def paired(graph: Draft, producer: Node, consumer: Node) -> tuple[Pair, list[str]]:
@@ -86,7 +88,19 @@ def _read_once(graph: Draft, producer: Node, consumer: Node) -> bool:
     }
     large = dict.fromkeys(graph.sizes, 1 << 12)
     elements = sum(evaluate(buffer.type.size, large) for buffer in distinct.values())
-    return read_count(consumer.kernel, buffers, large) <= elements * len(buffers) // len(distinct)
+    reads = read_count(consumer.kernel, buffers, large)
+    if reads <= elements * len(buffers) // len(distinct):
+        return True
+    return reads <= max(_THIN_BORDER * elements, _FEW_READS) and _fills_an_interior(producer, consumer)
+
+
+def _fills_an_interior(producer: Node, consumer: Node) -> bool:
+    """Whether the consumer reads each element once, under a guard, as an assignment to a slice does."""
+    load, *others = _passed_loads(producer, consumer) or [TRUE]
+    if others or load.op != "load" or load.guard is TRUE or not consumer.kernel.is_map or reduces(consumer.kernel):
+        return False
+    shifted = [a for p in load.index for a in p.axes if p.integer is not None and not axes_of(p.integer - a)]
+    return sorted(shifted, key=str) == sorted(consumer.kernel.axes, key=str)
 
 
 def _only_consumer(graph: Draft, node: Node) -> Node | None:

@@ -12,7 +12,7 @@ from workbench.errors import NotApplicable
 from workbench.ir import Axis, Buffer, Kernel, Scalar, Stage, Store
 from workbench.ir.integers import product
 from workbench.ir.kernel import unused_names
-from workbench.ir.scalar import TRUE, all_of, conjuncts, rewrite, select
+from workbench.ir.scalar import TRUE, guarded, rewrite, select
 from workbench.ir.simplify import simplify, substitute
 from workbench.transforms.surgery import Part, Sealed, apart, is_operand, moved, opened, pushed_down, seal, value_number
 
@@ -38,19 +38,9 @@ def _computed_in_place(reader: Stage, writer: Stage, outer: Sequence[Axis]) -> S
             return node
         places = {axis: place for axis, place in zip(store.dense_axes or (), node.index, strict=True) if axis}
         value = substitute(store.value, {**renamed, **places})
-        return value if node.guard is TRUE else select(node.guard, _guarded(value, node.guard), 0)
+        return value if node.guard is TRUE else select(node.guard, guarded(value, node.guard), 0)
 
     return reader.map(lambda root: simplify(rewrite(root, rule)))
-
-
-def _guarded(value: Scalar, guard: Scalar) -> Scalar:
-    def rule(node: Scalar) -> Scalar:
-        if node.op not in ("load", "checked"):
-            return node
-        both = guard if node.guard is TRUE else all_of(dict.fromkeys([*conjuncts(guard), *conjuncts(node.guard)]))
-        return node.with_args([both, *node.index])
-
-    return rewrite(value, rule)
 
 
 @lru_cache(maxsize=1 << 12)
@@ -116,7 +106,13 @@ def _without_detour(stages: list[Stage], place: int, outer: Sequence[Axis]) -> l
     others = tuple(store for store in writer.stores if store not in local_stores)
     written = {store.buffer for store in local_stores}
     readers = [number for number, stage in enumerate(stages) if any(load.data in written for load in stage.loads)]
-    if len(readers) != 1 or writer.sequential or any(store.dense_axes is None for store in local_stores):
+    writes = sum(store.buffer in written for stage in stages for store in stage.stores)
+    if (
+        len(readers) != 1
+        or writes > len(written)
+        or writer.sequential
+        or any(store.dense_axes is None for store in local_stores)
+    ):
         return stages
     reader = stages[readers[0]]
     reads = [(node, around) for node, around in reader.scopes if node.op == "load" and node.data in written]

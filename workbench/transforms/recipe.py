@@ -9,10 +9,11 @@ from workbench.transforms.attention import RecognizeAttention
 from workbench.transforms.base import Everywhere, Transform
 from workbench.transforms.batch_norm import FoldBatchNorm
 from workbench.transforms.broadcasts import ShrinkBroadcast
-from workbench.transforms.buffers import ReuseBuffer
+from workbench.transforms.buffers import LocalBuffer, ReuseBuffer
 from workbench.transforms.cleanup import FoldConstants, MergeDuplicates, RemoveDeadCode, RemoveUnusedResults
 from workbench.transforms.contractions import ReorderEinsum
 from workbench.transforms.fusion import AbsorbView, FuseElementwise, FuseEpilogue, FuseStages
+from workbench.transforms.integer_products import NarrowIntegers
 from workbench.transforms.layout import PropagateLayouts
 from workbench.transforms.packing import PackWeights
 from workbench.transforms.recognize import RecognizeGelu, RecognizeNorm
@@ -20,6 +21,8 @@ from workbench.transforms.scheduling import SetSchedule
 from workbench.transforms.sharing import Recompute
 from workbench.transforms.simplification import FoldPadding, Simplify
 from workbench.transforms.slicing import ComputeUsedSlices
+from workbench.transforms.stencils import TileSweeps
+from workbench.transforms.summation import ShareChunks, SplitReduction
 
 
 def _everywhere(*kinds: type[Transform]) -> tuple[Transform, ...]:
@@ -37,7 +40,12 @@ ANY_TARGET = (
 )
 
 RECIPES: dict[str, tuple[Transform, ...]] = {
-    "cpu": (*ANY_TARGET, Everywhere(PackWeights), PropagateLayouts(), *_everywhere(SetSchedule, ReuseBuffer)),
+    "cpu": (
+        *ANY_TARGET,
+        *_everywhere(NarrowIntegers, FuseElementwise, PackWeights),
+        PropagateLayouts(),
+        *_everywhere(TileSweeps, SplitReduction, ShareChunks, LocalBuffer, SetSchedule, ReuseBuffer),
+    ),
     "reference": ANY_TARGET,
 }
 

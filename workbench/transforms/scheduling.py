@@ -47,7 +47,7 @@ class Loops:
         for name in names:
             if not self.is_outer(name):
                 raise NotApplicable(
-                    f"{name} is not an outer axis; Fission makes one of a stage's axis, or of a reduction's tiles"
+                    f"{name} is not an outer axis; try Fission for a stage's axis, or SplitReduction for a reduction's"
                 )
 
     def loop(self, name: str) -> Loop:
