@@ -76,7 +76,10 @@ def test_a_ring_of_four_takes_three_seconds():
     ring = collective("all-gather", "ring", ranks=4, nbytes=400)
     assert Cluster(inside=Link(0, 100)).simulate(ring) == 3
     assert Cluster((4, 1), between=Link(0.5, 100)).simulate(ring) == 4.5
-    assert Cluster((4, 1), between=Link(0, 100)).simulate(collective("all-gather", "two-way ring", ranks=4, nbytes=400)) == 1.5
+    assert (
+        Cluster((4, 1), between=Link(0, 100)).simulate(collective("all-gather", "two-way ring", ranks=4, nbytes=400))
+        == 1.5
+    )
     waiting = collective("all-gather", Algorithm("ring", barrier=True), ranks=4, nbytes=400)
     assert Cluster(inside=Link(0.5, 100)).simulate(waiting) == 5.5
 

@@ -185,7 +185,9 @@ class Algorithm:
     def __post_init__(self) -> None:
         if self.kind not in _PATTERNS:
             known = ", ".join(_PATTERNS)
-            raise InputError(f"there is no algorithm {self.kind!r} (there are {known}){close_match(self.kind, _PATTERNS)}")
+            raise InputError(
+                f"there is no algorithm {self.kind!r} (there are {known}){close_match(self.kind, _PATTERNS)}"
+            )
         object.__setattr__(self, "shape", as_grid(self.shape) if self.shape else ())
         if len(self.shape) not in (0, 2, 3):
             raise InputError(f"an algorithm's shape is (W, H) or (W, H, ranks on a node), not {self.shape}")

@@ -16,6 +16,7 @@ from functools import cached_property
 import numpy as np
 
 from workbench.analysis.network.partition import uniform_bounds
+from workbench.analysis.network.records import Drawn
 from workbench.errors import InputError
 from workbench.ir.placement import COLLECTIVES, Algorithm
 from workbench.units import counted, format_bytes
@@ -94,7 +95,7 @@ def _stages(algorithm: Algorithm) -> list[list[Phase]]:
     return stages if algorithm.integrated else [*stages, [Phase("k", "yx", range(width * len(streams)))]]
 
 
-class CollectiveSchedule:
+class CollectiveSchedule(Drawn):
     """The steps of an "all-gather", "reduce-scatter" or "all-reduce" on a buffer of elements of `itemsize` bytes.
 
     Rank `r` owns the elements from `bounds[r]` to `bounds[r + 1]`.
@@ -210,11 +211,6 @@ class CollectiveSchedule:
         size = format_bytes(int(self.bounds[-1]) * self.itemsize)
         ranks, steps = counted(self.ranks, "rank"), counted(len(self.steps), "step")
         return f"<{self.kind} of {size} on {ranks}, {self.algorithm.title}: {steps}>"
-
-    def _repr_mimebundle_(self, **_: object) -> object:
-        from workbench.widgets.display import distributed_bundle
-
-        return distributed_bundle(self)
 
 
 def collective(

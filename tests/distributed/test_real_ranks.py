@@ -1,0 +1,207 @@
+"""On MPI itself. Starting ranks costs more than any test here, so most share one group."""
+
+import contextlib
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import psutil
+import pytest
+from ranks import CASES, algorithms, product_case, schedule_collectives
+
+import workbench as wb
+from benchmarks.models import model_path, tokens
+from support import MACHINE, assert_same, build, labels, normal, onnx_model, relative_error, run_onnxruntime
+from workbench.analysis.sharding import splittable_axes
+from workbench.distributed import (
+    Algorithm,
+    ByBatch,
+    Distribute,
+    LowerCollective,
+    RankError,
+    Ranks,
+    TensorParallel,
+    measure,
+    predict,
+)
+from workbench.errors import InputError
+from workbench.ops import Reduce
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("mpi4py"), reason="needs the `mpi` extra")
+
+
+@pytest.fixture(scope="module")
+def eight():
+    with Ranks(8) as ranks:
+        yield ranks
+
+
+@pytest.fixture(scope="module")
+def two():
+    with Ranks(2) as ranks:
+        yield ranks
+
+
+def assert_gone(pids):
+    def alive(pid):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        return False
+
+    deadline = time.monotonic() + 30
+    while any(map(alive, pids)):
+        assert time.monotonic() < deadline, "a rank was left running"
+        time.sleep(0.05)
+
+
+def pids_of(ranks):
+    return [each["pid"] for each in ranks.start().processes]
+
+
+@pytest.mark.parametrize("count", [4, *(pytest.param(count, marks=pytest.mark.slow) for count in (1, 2, 3, 6))])
+@pytest.mark.parametrize("case", CASES)
+def test_matches_one_process_and_sends_the_predicted_bytes(eight, case, count):
+    ws, feeds, expected = CASES[case](count)
+    schedule_collectives(ws, "two-way ring")
+    program = ws.compile("mpi", on=eight)
+    for feed in feeds:
+        assert_same(program(feed), expected(feed), atol=1e-4)
+        measured, predicted = measure(program, feed).traffic, predict(ws, feed=feed).traffic
+        np.testing.assert_array_equal(measured.matrix, predicted.matrix)
+        assert measured.nodes == predicted.nodes
+
+
+def three_collectives(count, combiner, dtype):
+    """Reduces the middle dimension three times: for all, in blocks, and then gathers the blocks."""
+
+    def function(x):
+        everywhere, in_blocks = (x.apply(Reduce(combiner, (1,))) for _ in range(2))
+        return everywhere, -(-in_blocks) + everywhere
+
+    ws = build(function, x=(dtype, [3, "n", 13]))
+    *sums, negate, _, _ = ws.graph.nodes.values()
+    for node in (*sums, negate):
+        ws.apply(Distribute(node.name, list(splittable_axes(node.kernel))[-1], count, propagate=False))
+    assert {"all-reduce", "reduce-scatter", "all-gather"} <= set(labels(ws))
+    return ws
+
+
+@pytest.mark.parametrize(
+    "shape", [(2, 2, 2), *(pytest.param(shape, marks=pytest.mark.slow) for shape in [(2, 1), (5, 1), (3, 2), (2, 4)])]
+)
+def test_every_collective_variant(eight, shape):
+    ws = three_collectives(int(np.prod(shape)), "add", np.int64)
+    feed = {"x": np.random.default_rng(0).integers(-1000, 1000, (3, 11, 13))}
+    total = feed["x"].sum(axis=1).reshape(ws.graph.type("y0").shape)
+    for algorithm in [Algorithm(), Algorithm("line", barrier=True), *algorithms(shape)]:
+        ws.apply(LowerCollective(algorithm))
+        program = ws.compile("mpi", on=eight, backend="reference")
+        assert_same(program(feed), {"y0": total, "y1": 2 * total})
+        if algorithm.kind != "native":
+            np.testing.assert_array_equal(measure(program, feed).traffic.matrix, predict(ws, feed=feed).traffic.matrix)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+def test_the_native_maximum_keeps_nan(eight, dtype):
+    ws, x = three_collectives(3, "max", dtype), normal(3, 5, 13).astype(dtype)
+    x[0, 0, 0] = x[1, 4, 12] = np.nan
+    most = x.astype(np.float32).max(axis=1).astype(dtype).reshape(ws.graph.type("y0").shape)
+    assert_same(ws.compile("mpi", on=eight, backend="reference")({"x": x}), {"y0": most, "y1": most + most})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 6])
+@pytest.mark.parametrize("recipe", [ByBatch, TensorParallel])
+def test_minilm(eight, recipe, count):
+    ws, feed = wb.load(model_path("minilm"), machine=MACHINE), tokens(5, 19)
+    ws.optimize("reference")
+    ws.apply(recipe(count))
+    found = ws.compile("mpi", on=eight)(feed)["last_hidden_state"]
+    assert relative_error(found, run_onnxruntime(model_path("minilm"), feed)["last_hidden_state"]) < 1e-5
+
+
+def test_a_replaced_parameter_reaches_the_ranks(two):
+    text = "g (float[2, 6] x, float[6, 4] w) => (float[2, 4] y) { y = MatMul(x, w) }"
+    model = onnx_model(text, w=normal(6, 4))
+    ws = wb.load(model, machine=MACHINE)
+    ws.apply(TensorParallel(2))
+    program, x, other = ws.compile("mpi", on=two), normal(2, 6), normal(6, 4, seed=1)
+    for feed in ({"x": x}, {"x": x, "w": other}, {"x": x, "w": other}, {"x": x}):
+        assert_same(program(feed), run_onnxruntime(model, feed))
+        other += 1
+
+
+def test_profile_source_and_calibration(two):
+    ws, feeds, _ = product_case((2,), ["k"])
+    program = ws.compile("mpi", on=two)
+    assert "kernel_0" in program.source
+    timeline = measure(program, feeds[0]).timeline
+    assert (timeline.starts <= timeline.ready).all() and (timeline.ready <= timeline.ends).all()
+    assert (timeline.spent["compute"] > 0).all()
+    assert two.calibrate().inside.latency > 0
+
+
+def test_ranks_open_no_port_to_other_machines(two):
+    ranks = list(map(psutil.Process, pids_of(two)))
+    sockets = [each for process in (*ranks, ranks[0].parent()) for each in process.net_connections("inet")]
+    assert {each.laddr.ip for each in sockets} <= {"127.0.0.1", "::1"}
+    assert not Path(ranks[0].cmdline()[-1]).parent.exists(), "nobody else can connect to the control channel"
+
+
+def test_a_rank_that_raises(two):
+    ws, (feed, _), expected = CASES["embedding"](2)
+    program, pids = ws.compile("mpi", on=two, backend="reference"), pids_of(two)
+    wrong = feed["input_ids"].copy()
+    wrong[-1, -1] = 1234
+    with pytest.raises(InputError, match="index 1234 is out of range"):
+        program(feed | {"input_ids": wrong})
+    assert_gone(pids)
+    assert_same(program(feed), expected(feed), atol=1e-4)
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_rank_that_is_killed(two, victim):
+    ws, (feed, _), expected = product_case((2,), ["k"])
+    program, pids = ws.compile("mpi", on=two, backend="reference"), pids_of(two)
+    os.kill(pids[victim], signal.SIGKILL)
+    with pytest.raises(RankError, match="killed"):
+        program(feed)
+    assert_gone(pids)
+    assert_same(program(feed), expected(feed))
+
+
+def test_an_interrupt(two):
+    ws, (feed, _), expected = product_case((2,), ["k"])
+    program, pids = ws.compile("mpi", on=two, backend="reference"), pids_of(two)
+    os.kill(pids[1], signal.SIGSTOP)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.5, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+        program(feed)
+    signal.signal(signal.SIGINT, previous)
+    assert_gone(pids)
+    assert_same(program(feed), expected(feed))
+
+
+def test_ranks_end_with_their_caller():
+    script = (
+        "import os, workbench.distributed as d; ranks = d.Ranks(2).start();"
+        "print(*(each['pid'] for each in ranks.processes), flush=True); os.kill(os.getpid(), 9)"
+    )
+    pids = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.split()
+    assert len(pids) == 2
+    assert_gone(list(map(int, pids)))
+
+
+def test_a_launcher_that_fails():
+    with pytest.raises(RankError, match="no such queue"):
+        Ranks(2, [sys.executable, "-c", "raise SystemExit('no such queue')"]).start()
+    with pytest.raises(wb.WorkbenchError, match="cannot find the launcher 'not-a-launcher'"):
+        Ranks(2, "not-a-launcher --flag").start()

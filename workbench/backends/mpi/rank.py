@@ -1,0 +1,57 @@
+"""What one rank runs: its own graph, compiled like any other, with the communication between the segments."""
+
+import os
+import socket
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import psutil
+
+from workbench.analysis.machine import Setting
+from workbench.backends.cpu.toolchain import available_cores
+from workbench.backends.mpi.communicating import Connected
+from workbench.backends.mpi.wire import Wire
+from workbench.backends.program import Arrays
+from workbench.backends.targets import TARGETS
+from workbench.ir import Graph, GraphBuilder, Sizes
+from workbench.ir.types import concrete
+from workbench.ops.communication import OnRank
+from workbench.transforms.distribution.ranks import tuned
+
+
+def this_process() -> dict[str, Any]:
+    cores = getattr(psutil.Process(), "cpu_affinity", lambda: range(os.cpu_count() or 1))()
+    return {"host": socket.gethostname(), "pid": os.getpid(), "cores": list(cores)[: available_cores()]}
+
+
+def thread_share(processes: Sequence[dict[str, Any]], rank: int) -> int:
+    """A rank's cores, divided among the ranks that may run on the same ones."""
+    seats = [(each["host"], each["cores"]) for each in processes]
+    return max(1, len(processes[rank]["cores"]) // seats.count(seats[rank]))
+
+
+class RankProgram:
+    """`graph` comes from `rank_graph`."""
+
+    def __init__(self, graph: Graph, setting: Setting, wire: Wire, threads: int = 1, backend: str = "cpu") -> None:
+        setting = Setting.of(setting.sizes, setting.machine.on_cores(threads))
+        builder = GraphBuilder(tuned(graph, setting, backend))
+        self.sent_by_node: dict[str, int] = {}  # in the last run
+        for node in list(builder.nodes.values()):
+            if isinstance(node.op, OnRank):
+                count = partial(self.sent_by_node.__setitem__, node.name)
+                builder.update(node, op=Connected(node.op.op, wire, count, results=node.op.results))
+        self.graph, self.wire = builder.finish(), wire
+        self.program = TARGETS[backend](self.graph, setting, threads)
+
+    def run(self, sizes: Sizes, inputs: Arrays, timeline: np.ndarray | None = None) -> Arrays:
+        """Only the first rank has `inputs`, and only its outputs hold anything."""
+        self.wire.sent[:] = 0
+        types = {name: self.graph.type(name) for name in self.graph.inputs}
+        arrays = {
+            name: inputs[name] if name in inputs else np.empty(concrete(found.shape, sizes), found.dtype)
+            for name, found in types.items()
+        }
+        return self.program.run(arrays, timeline)
