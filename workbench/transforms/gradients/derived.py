@@ -16,7 +16,7 @@ from workbench.ir.primitives import identity_of
 from workbench.ir.scalar import as_scalar, const, loads, reduce, rewrite, select, walk
 from workbench.ir.simplify import simplify
 from workbench.ir.types import INT64, is_float
-from workbench.ops import Scan, with_item
+from workbench.ops import Pool, Scan, with_item
 from workbench.transforms.gradients.inverse import invert
 from workbench.transforms.gradients.maps import Index, Maps, extents, only_where, value_of
 from workbench.transforms.gradients.scalars import Cotangent, pull_back
@@ -46,6 +46,7 @@ def _member_cotangent(combiner: str, result: Buffer, g: Buffer, total: Total) ->
 
 
 def _is_window(reduction: Scalar) -> bool:
+    """How pooling is known once it has been fused."""
     bound = set(reduction.bound_axes)
     return any(p.axes & bound and p.axes - bound for load in loads(reduction) for p in load.index)
 
@@ -58,8 +59,8 @@ def _rounds(body: Scalar) -> bool:
 class Pieces:
     """A node, cut up. `forward` and `backward` add the nodes of the two passes."""
 
-    def __init__(self, forward: Maps, backward: Maps, active: set[str]) -> None:
-        self.forward, self.backward, self.active = forward, backward, active
+    def __init__(self, forward: Maps, backward: Maps, active: set[str], pools: bool) -> None:
+        self.forward, self.backward, self.active, self.pools = forward, backward, active, pools
         self.rules: list[tuple[Buffer, Callable[[Buffer], Shares]]] = []
 
     def is_active(self, load: Scalar) -> bool:
@@ -154,7 +155,7 @@ class Pieces:
         def total(how: str, member: Member) -> Buffer:
             return self.backward.tabulate(index, reduce(how, bound, member(body, index)))
 
-        if combiner in ("min", "max") and _is_window(value):
+        if combiner in ("min", "max") and (self.pools or _is_window(value)):
             # Pooling gives all to the first of equal elements, as in PyTorch.
             tap, taps = as_scalar(ROW_MAJOR.offset(extents(bound), bound)), product(extents(bound))
             first = total("min", lambda member, at: select(_wins(member, result[at]), tap, taps))
@@ -223,11 +224,12 @@ def derive(tape: Tape, node: Node) -> None:
     graph = tape.graph
     graph.remove(node)
     before = len(graph.nodes)
-    pieces = Pieces(Maps(graph, node.label), tape.maps, tape.active)
+    pieces = Pieces(Maps(graph, node.label), tape.maps, tape.active, isinstance(node.op, Pool))
     with tape.in_forward_pass(node):
         pieces.cut(node)
     added = list(graph.nodes.values())[before:]
     for result, rule in reversed(pieces.rules):
         if (g := tape.cotangent(value_of(result))) is not None:
             tape.add(rule(g))
-    _restore(graph, node, added)
+    with tape.in_forward_pass(node):
+        _restore(graph, node, added)
