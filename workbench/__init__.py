@@ -7,6 +7,7 @@ from workbench.frontends.numpy import TraceError, iterate, loop
 from workbench.frontends.numpy import map_indices as map  # noqa: F401
 from workbench.frontends.numpy import reduce_indices as reduce
 from workbench.loading import load
+from workbench.pytorch import from_torch
 from workbench.tracing import jit, trace
 from workbench.workspace import Workspace
 
@@ -14,6 +15,6 @@ open = Workspace.open
 
 # `map` and `open` are left out, so that `import *` hides no builtin.
 __all__ = [
-    "TraceError", "WorkbenchError", "Workspace", "example", "iterate", "jit", "load", "loop", "reduce", "trace",
-    "transforms",
+    "TraceError", "WorkbenchError", "Workspace", "example", "from_torch", "iterate", "jit", "load", "loop", "reduce",
+    "trace", "transforms",
 ]  # fmt: skip

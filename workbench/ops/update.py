@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from workbench.ir import Buffer, Int, Kernel, Operator, Requirement, Shape
 from workbench.ir.kernel import grid, map_kernel
-from workbench.ir.scalar import all_of, as_scalar, inside, select
-from workbench.ir.simplify import simplify
+from workbench.ir.scalar import TRUE, as_scalar, inside
 from workbench.ops.broadcasting import broadcast_read, broadcast_requirements
+from workbench.ops.views import first_that_holds
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,16 @@ class UpdateSlice(Operator):
     def define(self, *inputs: Buffer) -> Kernel:
         base, value = inputs
         index = grid(base.shape)
-        conditions, place = [], []
+        within, place, kept = TRUE, [], []
         for position, start, step, extent in zip(index, self.starts, self.steps, self.shape, strict=True):
             distance, stride = (position - start, step) if step > 0 else (start - position, -step)
-            conditions += [inside(distance, (extent - 1) * stride + 1), as_scalar(distance % stride).eq(0)]
+            hit = inside(distance, (extent - 1) * stride + 1) & as_scalar(distance % stride).eq(0)
             place.append(distance // stride)
-        within = simplify(all_of(conditions))
+            # One read for the border along each dimension: every guard is then a box, which estimates can count.
+            kept.append((~hit, base.load(index, within & ~hit)))
+            within = within & hit
         new = value.load(broadcast_read(value, place).index, within)
-        return map_kernel(inputs, index, select(within, new, base.load(index, ~within)))
+        return map_kernel(inputs, index, first_that_holds([*kept, (within, new)]))
 
     def requirements(self, *inputs: Buffer) -> Iterable[Requirement]:
         return broadcast_requirements(self.shape, inputs[1].shape)

@@ -1,15 +1,17 @@
 """Arrays that a traced function makes for itself.
 
 `np.zeros(n)` has no operand through which NumPy could tell the tracer, and a real array cannot be assigned traced
-values. So while any function is being traced, NumPy's constructors are wrapped. A wrapper acts only when the user's
-own code calls it within a trace; in every other thread, and for every library, it is the original.
+values. So within a trace, the user's own code gets a wrapper when it looks a constructor up in NumPy. The module's
+contents never change: every other thread, and every library, gets the original.
 """
 
+import dis
 import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import CodeType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -89,38 +91,50 @@ _REPLACEMENTS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _home(name: str) -> Any:
-    return np.random if name == "default_rng" else np
-
-
 def _wrapper(original: Any, replacement: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def constructor(*args: Any, **kwargs: Any) -> Any:
-        graph = active()
-        if graph is None or not is_users_frame(sys._getframe(1), graph.session.package):
-            return original(*args, **kwargs)
-        return replacement(original, *args, **kwargs)
+        return original(*args, **kwargs) if active() is None else replacement(original, *args, **kwargs)
 
     return constructor
 
 
-_ORIGINALS = {name: getattr(_home(name), name) for name in _REPLACEMENTS}
-_WRAPPERS = {name: _wrapper(_ORIGINALS[name], replacement) for name, replacement in _REPLACEMENTS.items()}
-WRAPPER_BY_ID = {id(_ORIGINALS[name]): wrapper for name, wrapper in _WRAPPERS.items()}
+_ORIGINALS = {name: getattr(np.random if name == "default_rng" else np, name) for name in _REPLACEMENTS}
+WRAPPER_BY_ID = {id(original): _wrapper(original, _REPLACEMENTS[name]) for name, original in _ORIGINALS.items()}
+
+
+@functools.lru_cache(maxsize=1 << 10)
+def _attributes_by_offset(code: CodeType) -> dict[int, str]:
+    reads = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
+    return {each.offset: each.argval for each in dis.get_instructions(code) if each.opname in reads}
+
+
+class _ModuleInTrace(ModuleType):
+    def __getattribute__(self, name: str) -> Any:
+        value = ModuleType.__getattribute__(self, name)
+        if id(value) not in WRAPPER_BY_ID or (graph := active()) is None:
+            return value
+        # Compiled code has no frame of its own, and would take a traced array's memory for a real one's. So the
+        # user's frame must be at the very instruction that names the attribute.
+        frame = sys._getframe(1)
+        asked = is_users_frame(frame, graph.session.package) and _attributes_by_offset(frame.f_code).get(frame.f_lasti)
+        return WRAPPER_BY_ID[id(value)] if asked == name else value
+
 
 _lock = threading.Lock()
-_displaced: list[dict[str, Any]] = []  # for each trace in progress, what it found in NumPy
+_displaced: list[list[type]] = []  # for each trace in progress, the classes that the modules had before it
 
 
 @contextmanager
 def constructors_wrapped() -> Iterator[None]:
+    modules = (np, np.random)
     with _lock:
-        _displaced.append({name: getattr(_home(name), name) for name in _WRAPPERS})
-        for name, wrapper in _WRAPPERS.items():
-            setattr(_home(name), name, wrapper)
+        _displaced.append([type(module) for module in modules])
+        for module in modules:
+            module.__class__ = _ModuleInTrace
     try:
         yield
     finally:
         with _lock:
-            for name, function in _displaced.pop().items():
-                setattr(_home(name), name, function)
+            for module, kind in zip(modules, _displaced.pop(), strict=True):
+                module.__class__ = kind

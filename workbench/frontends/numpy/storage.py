@@ -133,11 +133,7 @@ class Cut(Step):
         return base.apply(Slice(*self.region))
 
     def write(self, base: Tensor, value: Tensor) -> Tensor:
-        update = UpdateSlice(*self.region)
-        # What the last write to this region put there is overwritten, so a sweep need not wait for it or keep it.
-        if (last := base.graph.producer(base.name)) and last.op == update:
-            base = Tensor(base.graph, last.inputs[0])
-        return base.apply(update, value)
+        return base.apply(UpdateSlice(*self.region), value)
 
     def of_array(self, base: np.ndarray) -> np.ndarray:
         return base[self.slices]
