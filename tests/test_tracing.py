@@ -12,10 +12,10 @@ import types
 import numpy as np
 import pytest
 from numpy import zeros
+from tracing_support import assert_alike, assert_like_numpy, sample, trace
 
 import workbench as wb
 from support import MACHINE
-from tracing_support import assert_alike, assert_like_numpy, sample, trace
 
 jit = functools.partial(wb.jit, target="reference", machine=MACHINE)
 Pair = collections.namedtuple("Pair", "low high")
@@ -35,7 +35,13 @@ def compiled(function, *args, **kwargs):
 
 def test_results_keep_their_structure():
     def statistics(x):
-        return {"sum": x.sum(), "x": x + 1, "range": Pair(x.min(), [x.max().item(), None]), "n": len(x), "c": np.ones(2)}
+        return {
+            "sum": x.sum(),
+            "x": x + 1,
+            "range": Pair(x.min(), [x.max().item(), None]),
+            "n": len(x),
+            "c": np.ones(2),
+        }
 
     ws = assert_like_numpy(statistics, sample(5), compiled=True)
     assert ws.graph.outputs[0] == "sum"

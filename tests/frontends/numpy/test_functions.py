@@ -5,7 +5,6 @@ import inspect
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
-
 from tracing_support import assert_like_numpy, sample
 
 ARGUMENTS = {

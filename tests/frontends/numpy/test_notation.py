@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
+from tracing_support import assert_alike, assert_like_numpy, sample, trace
 
 import programs
 import workbench as wb
 from support import labels
-from tracing_support import assert_alike, assert_like_numpy, sample, trace
 
 
 def test_a_product_by_indices_is_one_kernel():

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
+from tracing_support import assert_alike, trace
 
 import programs
-from tracing_support import assert_alike, trace
 
 # Odd, and no multiple of a vector; then the smallest that leave something to do.
 SHAPES = {

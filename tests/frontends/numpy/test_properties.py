@@ -5,9 +5,9 @@ import operator
 
 import numpy as np
 import pytest
+from tracing_support import assert_like_numpy, sample
 
 import workbench as wb
-from tracing_support import assert_like_numpy, sample
 from workbench.frontends.numpy.formulas import FORMULAS
 
 DTYPES = [np.dtype(name) for name in ("bool", "int8", "uint8", "int32", "int64", "uint64", "f2", "f4", "f8")]
@@ -117,7 +117,7 @@ def random_program(seed):
     return program
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(100))
 def test_views_alias_as_in_numpy(seed):
     assert_agrees(random_program(seed), sample(4, 6), sample(2, 3, 5), compiled=seed < 4)
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from workbench.frontends.numpy.array import foreign
 from workbench.frontends.numpy.creation import WRAPPER_BY_ID
-from workbench.frontends.numpy.recorder import recorder
+from workbench.frontends.numpy.recorder import active
 from workbench.frontends.numpy.source import is_users
 
 
@@ -41,7 +41,9 @@ class _Globals(dict[str, Any]):
 
 
 def adapted(value: Any) -> Any:
-    session = recorder().session
+    if (graph := active()) is None:
+        return value
+    session = graph.session
     if id(value) not in session.captured:
         if type(value) in (np.ndarray, np.memmap) and value.dtype.kind in "biuf":
             session.captured[id(value)] = value, foreign(value)

@@ -100,7 +100,8 @@ class Selection(Traced):
         loser = value_range(self.dtype)[_EXTREMES[function]]
         extreme = function(self.whole, axes, where=self._chosen, initial=loser, **options)
         # NumPy refuses the extreme of nothing. Here that is an index out of range, at run time.
-        return extreme[None][np.logical_not(np.any(self.mask)).astype(int)]
+        some = np.any(self.mask)
+        return np.where(some, extreme, self.whole.ravel()[np.where(some, 0, self.whole.size)[()]])[()]
 
     def assign(self, value: Any) -> None:
         self.whole.assign(self._beside(value if isinstance(value, Traced) else as_array(value, self.dtype)))
