@@ -5,8 +5,11 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
+import nbformat
+import numpy as np
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
+from nbclient import NotebookClient
 from pages import ODD_NAME, Page, oddly_named_model
 
 import workbench as wb
@@ -81,6 +84,19 @@ def test_computed_extents_and_empty_graphs_can_be_shown_and_reported(text, tmp_p
     ws.report(tmp_path / "report.html")
 
 
+def test_a_traced_function_shows_its_source_lines_and_runs_from_the_buttons():
+    def smooth(field):
+        field[1:-1] = np.tanh(field[:-2] + field[2:]) / 2
+
+    ws = wb.trace(smooth, np.ones(32), machine=MACHINE)
+    assert any("test_display.py:" in Page(html).text for html in list(every_view(ws)))
+    session = Session(ws)
+    for job in ("verify", "profile"):
+        session.do("start", job=job)
+        session.job.thread.join()
+        assert session.job.outcome.ok
+
+
 def test_the_profile_is_a_table_and_a_figure(ws):
     ws.optimize()
     profile = ws.profile(target="reference", runs=2)
@@ -130,3 +146,14 @@ def test_outside_a_notebook_a_workspace_prints_and_no_widget_library_loads():
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert printed.startswith("<Workspace encoder")
     assert not {"anywidget", "ipywidgets", "plotly"} & set(printed.split())
+
+
+@pytest.mark.slow
+def test_without_a_network_the_first_notebook_says_so_and_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    notebook = nbformat.read(CASES.parent.parent / "notebooks" / "01_first_model.ipynb", as_version=4)
+    NotebookClient(notebook).execute()
+    printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", ()))
+    assert 'Going on with wb.example("encoder")' in printed
+    assert "Comparing sentences needs MiniLM" in printed

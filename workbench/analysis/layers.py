@@ -21,6 +21,7 @@ from workbench.ir import Graph, Node
 
 MOST_MEMBERS = 32
 _PARTS = 12  # what a crowded layer without repeats is cut into, at most
+_PART = "part "
 _LONGEST_PERIOD = 1024
 _FEWEST_GROUPED = 4
 _ALIKE = 0.9  # exporters share small computations between layers, so the first repeat often has a node more
@@ -146,10 +147,10 @@ def _narrow_cuts(members: Sequence[Layer | Node]) -> list[int]:
 def _made_up(path: Path, title: str, members: Sequence[Layer | Node]) -> Layer:
     """A layer that the model does not name. No scope holds a slash, so its path cannot be a real one's."""
     path = (*path, f"/{title}/{nodes_of(members[0])[0].name}")
-    return Layer(path, title, _thinned(path, members))
+    return Layer(path, title, _thinned(path, members, f"{title}." if title.startswith(_PART) else _PART))
 
 
-def _thinned(path: Path, members: Sequence[Layer | Node]) -> tuple[Layer | Node, ...]:
+def _thinned(path: Path, members: Sequence[Layer | Node], prefix: str = _PART) -> tuple[Layer | Node, ...]:
     """The members, grouped until there are few enough to draw."""
     if len(members) <= MOST_MEMBERS:
         return tuple(members)
@@ -158,9 +159,9 @@ def _thinned(path: Path, members: Sequence[Layer | Node]) -> tuple[Layer | Node,
         stop = start + period * count
         blocks = [members[at : at + period] for at in range(start, stop, period)]
         repeated = _repeated([_made_up(path, f"block {number}", block) for number, block in enumerate(blocks)])
-        return _thinned(path, [*members[:start], repeated, *members[stop:]])
+        return _thinned(path, [*members[:start], repeated, *members[stop:]], prefix)
     cuts = itertools.pairwise(_narrow_cuts(members))
-    return tuple(_made_up(path, f"part {number}", members[a:b]) for number, (a, b) in enumerate(cuts, 1))
+    return tuple(_made_up(path, f"{prefix}{number}", members[a:b]) for number, (a, b) in enumerate(cuts, 1))
 
 
 def _gather_loose(path: Path, members: list[Layer | Node]) -> list[Layer | Node]:

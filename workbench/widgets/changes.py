@@ -20,8 +20,7 @@ _SIGNS = {"removed": "\N{MINUS SIGN}", "added": "+", "changed": "~"}  # so that 
 
 
 def _short_name(name: str) -> str:
-    parts = name.split("/")
-    return two if len(two := "/".join(parts[-2:])) <= _LONGEST_NAME else shortened(parts[-1], _LONGEST_NAME)
+    return shortened(name, _LONGEST_NAME).removeprefix("…/")
 
 
 def _neighbourhood(cost: Cost, nodes: Sequence[Node], others: Sequence[Node], kind: str) -> Picture:

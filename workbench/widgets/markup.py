@@ -21,7 +21,10 @@ def printable(text: str) -> str:
 
 def shortened(text: str, length: int) -> str:
     """The end of a name is what tells it from its neighbours."""
-    return text if len(text) <= length else "…" + text[1 - length :]
+    if len(text) <= length:
+        return text
+    end = text[1 - length :]
+    return "…" + (end[end.index("/") :] if "/" in end[:-1] else end)
 
 
 def _breakable(text: str) -> Markup:
@@ -30,8 +33,8 @@ def _breakable(text: str) -> Markup:
 
 
 def _brief(title: str) -> Markup:
-    """A step's title with long paths cut to their last parts, and without its count of places."""
-    return _breakable(re.sub(r"\S+((?:/[^/\s]+){3})", r"…\1", re.sub(r", and \d+ more like it$", "", title)))
+    """A step's title without its count of places. Paths lose what comes before their first numbered layer."""
+    return _breakable(re.sub(r"(?<!\S)[^\s\d]+/(?=[^\s/]*\d/)", "", re.sub(r", and \d+ more like it$", "", title)))
 
 
 def _formula(expression: object) -> str:
