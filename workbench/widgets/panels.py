@@ -10,6 +10,7 @@ from workbench.backends.profile import Profile
 from workbench.backends.targets import TARGETS
 from workbench.errors import InputError
 from workbench.widgets import plots
+from workbench.widgets.axes import Figure
 from workbench.widgets.code import highlighted
 from workbench.widgets.forms import offered_kinds
 from workbench.widgets.graph import FoldedGraph
@@ -135,10 +136,10 @@ def _named_profiles(workspace: Workspace) -> dict[str, Profile]:
     }
 
 
-def figures(session: Session) -> dict[str, Callable[[], plots.Figure]]:
+def figures(session: Session) -> dict[str, Callable[[], Figure]]:
     """The plots that can be drawn now, by their keys in `PLOT_TITLES`."""
     workspace, profile = session.workspace, session.profile
-    found: dict[str, Callable[[], plots.Figure]] = {}
+    found: dict[str, Callable[[], Figure]] = {}
     if profile:
         found["slowest"] = partial(plots.slowest_kernels, profile)
         found["timeline"] = partial(plots.timeline, profile)
