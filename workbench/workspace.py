@@ -29,6 +29,7 @@ from workbench.transforms.suggestions import Suggestion, Suggestions, suggest
 from workbench.tuning.calibration import host_machine
 from workbench.tuning.cutout import cut_out, select_nodes
 from workbench.tuning.optimizing import MPI, Goal, Skip, Step, allowed_error
+from workbench.tuning.schedules import tune_schedules
 from workbench.tuning.verification import Verification, verify_steps
 from workbench.units import counted
 
@@ -270,6 +271,9 @@ class Workspace:
             raise InputError(f"expected a mapping from input names ({names}) to arrays, not {type(given).__name__}")
         return given
 
+    def _feed_or_example(self, given: Arguments | None, graph: Graph) -> Feed:
+        return self._example_inputs(graph) if given is None else self._feed(given)
+
     def _example_inputs(self, graph: Graph) -> Arrays:
         if self.inputs is None:
             return made_up_inputs(graph, self._sizes)
@@ -298,13 +302,14 @@ class Workspace:
         tolerance = allowed_error(self.recipe(path[-1])) if tolerance is None else tolerance
         return verify_steps(path, feed, self._sizes, compile_, target, tolerance)
 
+    def _setting_on(self, threads: int | None) -> Setting:
+        return Setting.of(self._sizes, self.machine.on_cores(threads) if threads else self.machine)
+
     def _measure(
         self, versions: list[Version], feed: Arguments | None, target: str, threads: int | None, runs: int | None
     ) -> list[Profile]:
         programs = [self._program(version.graph, target, threads) for version in versions]
-        feed = self._example_inputs(versions[-1].graph) if feed is None else self._feed(feed)
-        setting = Setting.of(self._sizes, self.machine.on_cores(threads) if threads else self.machine)
-        measured = profile(programs, feed, setting, runs)
+        measured = profile(programs, self._feed_or_example(feed, versions[-1].graph), self._setting_on(threads), runs)
         self.profiles |= {(version.number, target): each for version, each in zip(versions, measured, strict=True)}
         self._notify()
         return measured
@@ -329,12 +334,21 @@ class Workspace:
         titles = (f"{each.number}: {', '.join(self.history.names_of(each)) or each.title}" for each in chosen)
         return Comparison(zip(titles, self._measure(chosen, feed, target, threads, runs), strict=True))
 
+    def tune(self, feed: Arguments | None = None, *, seconds: float = 30, threads: int | None = None) -> Diff:
+        """Search for faster schedules by measuring, for about this long. What it finds is cached, and is a new step."""
+        base, steps = self.history.current, list[Step]()
+        self._program(base.graph, "cpu", threads)  # refuses a wrong number of threads
+        setting, feed = self._setting_on(threads), self._feed_or_example(feed, base.graph)
+        for found in tune_schedules(base.graph, setting, feed, seconds, lambda g: TARGETS["cpu"](g, setting, threads)):
+            steps.append(Step.taken(found, steps[-1].graph if steps else base.graph, self.setting, "cpu"))
+        return self._commit(base, steps, "Tune")
+
     def cutout(
         self, nodes: str | Node | Iterable[str | Node], feed: Arguments | None = None, target: str = "cpu"
     ) -> Self:
         """A workspace of just these nodes, or layers. Its `inputs` are the values that reach them from `feed`."""
         chosen = select_nodes(graph := self.graph, nodes)
-        feed = self._example_inputs(graph) if feed is None else self._feed(feed)
+        feed = self._feed_or_example(feed, graph)
         part, inputs, sizes = cut_out(graph, chosen, feed, partial(self._program, target=target, threads=None))
         cutout = type(self)(part, f"{self.name} cutout", sizes=sizes, machine=self._machine)
         cutout.inputs = inputs
