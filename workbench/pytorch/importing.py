@@ -111,7 +111,7 @@ def open_module(
         tuple(Parameter(name, int(inspect.Parameter.POSITIONAL_OR_KEYWORD), slot) for name, slot in slots.items()),
         _renamed(result, dict(zip(names, graph.outputs, strict=False))),
         tuple(Update(*update) for update in exported.updates.items()),
-        positions,
-        module.training if _has_two_modes(module) or SEED in graph.inputs else None,
+        positions=positions,
+        training=module.training if _has_two_modes(module) or SEED in graph.inputs else None,
     )
     return Workspace(graph, type(module).__name__, sizes=sizes, machine=machine, signature=signature)

@@ -59,7 +59,7 @@ def _plain_signature(ws: Workspace) -> ModuleSignature:
         tuple(Parameter(name, kind, Leaf(name)) for name in names),
         ws.signature.result if ws.signature else result,
         ws.signature.updates if ws.signature else (),
-        names,
+        positions=names,
     )
 
 

@@ -122,10 +122,9 @@ def test_refusals_name_their_cause():
         with pytest.raises(wb.WorkbenchError, match=f"the node odd .* cannot be differentiated: .*{why}"):
             build(lambda x, formula=formula: pointwise("odd", formula, x), x=[3]).gradient()
 
-    branches = """m (bool c, float[2] x) => (float[2] y) { y = If(c) <
-        then_branch = a () => (float[2] p) { p = Neg(x) }, else_branch = b () => (float[2] q) { q = Exp(x) }> }"""
-    with pytest.raises(wb.WorkbenchError, match=r"\(if\) cannot be differentiated"):
-        wb.load(onnx_model(branches), machine=MACHINE).gradient()
+    listed = "m (float[2] x, int64 i) => (float[2] y) { s = SequenceConstruct(x, x)  y = SequenceAt(s, i) }"
+    with pytest.raises(wb.WorkbenchError, match="cannot be differentiated: it runs between the compiled kernels"):
+        wb.load(onnx_model(listed), machine=MACHINE).gradient()
 
 
 def test_constants_that_may_have_lost_their_identity_are_refused():

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 from workbench.ir import ROW_MAJOR, Graph, GraphBuilder, Node, Value
 from workbench.ir.integers import symbols_of
-from workbench.transforms.gradients.reverse import Reversed
-from workbench.transforms.gradients.tape import is_backward
+from workbench.transforms.gradients.tape import Reversed, is_backward
 
 
 def _part(graph: Graph, outputs: Sequence[str], computes: Callable[[Node], bool]) -> Graph:

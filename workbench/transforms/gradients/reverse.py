@@ -1,34 +1,33 @@
 """Adding a backward pass to a graph."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from workbench.errors import InputError, NotApplicable
-from workbench.ir import Graph, GraphBuilder, Node, Origin, Stored
+from workbench.ir import Buffer, Graph, GraphBuilder, Node, Origin, Stored, TensorType
 from workbench.ir.graph import close_match
+from workbench.ir.regions import DYNAMIC, If, Loop
 from workbench.ir.scalar import const
 from workbench.ir.types import is_float
 from workbench.ops import Copy, Fill, Pointwise
 from workbench.transforms.base import Keeps, Transform
 from workbench.transforms.gradients.derived import derive
 from workbench.transforms.gradients.maps import value_of
+from workbench.transforms.gradients.regions import through_branch, through_loop
 from workbench.transforms.gradients.rules import RULES
 from workbench.transforms.gradients.scalars import is_detached
-from workbench.transforms.gradients.tape import BACKWARD, Tape
+from workbench.transforms.gradients.tape import BACKWARD, Reversed, Tape
 from workbench.transforms.gradients.weights import as_parameters
 
 Names = str | Sequence[str] | None
 
 
-@dataclass(frozen=True)
-class Reversed:
-    """A graph with its backward pass, and the names that were given to the new inputs and outputs."""
-
-    graph: Graph
-    cotangents: dict[str, str]  # by output
-    gradients: dict[str, str]  # by input; one that no output depends on has none
+def _may_hold_floats(found: TensorType) -> bool:
+    """A sequence does, and must lead to a refusal, not to a gradient of zero."""
+    return is_float(found.dtype) or found == DYNAMIC
 
 
 def dependents(graph: Graph, sources: Iterable[str]) -> set[str]:
@@ -36,7 +35,7 @@ def dependents(graph: Graph, sources: Iterable[str]) -> set[str]:
     found = set(sources)
     for node in graph.nodes.values():
         if not found.isdisjoint(node.inputs) and not (isinstance(node.op, Pointwise) and is_detached(node.op.formula)):
-            found.update(value for value in node.outputs if is_float(graph.type(value).dtype))
+            found.update(value for value in node.outputs if _may_hold_floats(graph.type(value)))
     return found
 
 
@@ -48,22 +47,29 @@ def check_precision(steps: Iterable[Transform | None]) -> None:
             )
 
 
-def _pass_back(tape: Tape, node: Node) -> None:
-    incoming = [tape.cotangent(value) for value in node.outputs]
-    if not any(incoming) or tape.active.isdisjoint(node.inputs):
-        return
-    tape.turn_to(node)
-    try:
-        if node.kernel.is_opaque:
-            raise NotApplicable("it runs between the compiled kernels, and has no maps to derive a gradient from")
-        rule = RULES.get(type(node.op))
-        shares = rule(tape, node, node.op, incoming[0]) if rule and incoming[0] else None
-        if shares is None:
-            derive(tape, node)
-        else:
-            tape.add(shares)
-    except NotApplicable as error:
-        raise NotApplicable(f"the node {node.name} ({node.label}) cannot be differentiated: {error}") from None
+def _pass_back(tape: Tape, node: Node, incoming: Buffer | None) -> None:
+    op, in_a_body = node.op, partial(reverse, scalars_too=True)
+    if isinstance(op, If):
+        through_branch(tape, node, op, in_a_body)
+    elif isinstance(op, Loop):
+        through_loop(tape, node, op, in_a_body)
+    elif node.kernel.is_opaque:
+        raise NotApplicable("it runs between the compiled kernels, and has no maps to derive a gradient from")
+    elif type(op) in RULES and incoming and (shares := RULES[type(op)](tape, node, op, incoming)) is not None:
+        tape.add(shares)
+    else:
+        derive(tape, node)
+
+
+def _pass_all_back(tape: Tape, graph: Graph) -> None:
+    for node in reversed(graph.nodes.values()):
+        incoming = [tape.cotangent(value) for value in node.outputs]
+        if any(incoming) and not tape.active.isdisjoint(node.inputs):
+            tape.turn_to(node)
+            try:
+                _pass_back(tape, node, incoming[0])
+            except NotApplicable as error:
+                raise NotApplicable(f"the node {node.name} ({node.label}) cannot be differentiated: {error}") from None
 
 
 def _without_overwriting(graph: Graph) -> Graph:
@@ -95,8 +101,7 @@ def reverse(graph: Graph, of: Sequence[str], wrt: Sequence[str], *, scalars_too:
             origins = (Origin(name, "seed", (BACKWARD,)),)
             builder.add(Fill(const(1, found.dtype), ()), [], [seed], name=f"{BACKWARD}/{name}/seed", origins=origins)
         tape.add([(tape.maps.buffer(name), tape.maps.buffer(seed))])
-    for node in reversed(graph.nodes.values()):
-        _pass_back(tape, node)
+    _pass_all_back(tape, graph)
 
     renamed: dict[str, str] = {}
     for name in wrt:

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import TypeAlias
 
-from workbench.ir import Buffer, GraphBuilder, Node, Origin
+from workbench.ir import Buffer, Graph, GraphBuilder, Node, Origin
 from workbench.ops import Tensor
 from workbench.transforms.gradients.maps import Maps, value_of
 
@@ -12,6 +13,15 @@ Shares: TypeAlias = Iterable[tuple[Buffer, Buffer]]  # an operand, and one term 
 
 BACKWARD = "backward"  # the outermost scope of every node of a backward pass
 RECOMPUTED = "recomputed"  # the next scope, for the forward nodes that it runs again
+
+
+@dataclass(frozen=True)
+class Reversed:
+    """A graph with its backward pass, and the names that were given to the new inputs and outputs."""
+
+    graph: Graph
+    cotangents: dict[str, str]  # by output
+    gradients: dict[str, str]  # by input; one that no output depends on has none
 
 
 def backward_origins(node: Node, *scope: str) -> tuple[Origin, ...]:
