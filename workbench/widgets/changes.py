@@ -10,7 +10,7 @@ from workbench.analysis.cost import Cost
 from workbench.analysis.diff import Diff
 from workbench.ir import Node
 from workbench.units import counted, format_bytes, format_seconds
-from workbench.widgets.code import code_diff
+from workbench.widgets.code import code_diff, loop_nest
 from workbench.widgets.markup import shortened
 from workbench.widgets.picture import Box, Picture, draw, flows_between
 
@@ -51,7 +51,7 @@ def _neighbourhood(cost: Cost, nodes: Sequence[Node], others: Sequence[Node], ki
     leaving = [value for value in made if readers[value] or value in graph.outputs][:_MOST_NEIGHBOURS]
     sinks = {value: neighbour(value, readers[value]) for value in leaving}
     top = dict.fromkeys([*sources.values(), *boxes.values(), *sinks.values()])
-    return draw(cost, list(top), flows_between(cost, boxes, sources, sinks))
+    return draw(cost, list(top), flows_between(cost, boxes, sources, sinks), shapes=False)
 
 
 @dataclass
@@ -89,7 +89,8 @@ class Change:
         if len(self.old) != 1 or len(self.new) != 1:
             return []
         (old,), (new,) = self.old, self.new
-        details = ["The schedule changed."] if old.kernel.schedule != new.kernel.schedule else []
+        loops = {"Before": loop_nest(self.diff.before, old), "After": loop_nest(self.diff.after, new)}
+        details = [f"{when}:\n{text}" for when, text in loops.items()] if loops["Before"] != loops["After"] else []
         traffic = self.diff.after.nodes[new.name].traffic
         for level, was in self.diff.before.nodes[old.name].traffic.items():
             if (was_text := format_bytes(was)) != (now_text := format_bytes(traffic[level])):

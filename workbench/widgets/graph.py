@@ -97,7 +97,7 @@ class FoldedGraph:
         sinks = _ports(graph.outputs, "output", graph)
         flows = flows_between(cost, self.box_of, sources, sinks, self._between_repeats)
         ports = dict.fromkeys([*sources.values(), *sinks.values()])
-        self.picture: Picture = draw(cost, [*ports, *top], flows)
+        self.picture: Picture = draw(cost, [*ports, *top], flows, shapes=True)
 
     def _box(self, member: Layer | Node, parent: Layer) -> Box:
         key = key_of(member)

@@ -13,7 +13,6 @@ from functools import lru_cache
 
 import pygraphviz
 
-LABEL_WIDTH, LABEL_HEIGHT = 92, 26
 _MARGIN = 10
 _POINTS_AN_INCH = 72
 _HEAD_LENGTH = 8
@@ -42,7 +41,7 @@ class Rectangle:
 
 @dataclass(frozen=True)
 class Route:
-    """`curve` is an SVG path. The arrow's head lies between its `end` and the `tip`."""
+    """`curve` is an SVG path. The arrow's head lies between its `end` and the `tip`. `label` is a top left corner."""
 
     curve: str
     end: Point
@@ -83,14 +82,14 @@ def _statements(outlines: Sequence[Outline], names: list[str]) -> Iterator[str]:
 
 
 @lru_cache(maxsize=64)
-def place(outlines: tuple[Outline, ...], arrows: tuple[tuple[int, int], ...]) -> Placement:
-    """An arrow joins two boxes, given by their positions in `Placement.rectangles`."""
+def place(outlines: tuple[Outline, ...], arrows: tuple[tuple[int, int], ...], label: Outline) -> Placement:
+    """An arrow joins two boxes, given by their positions in `Placement.rectangles`, and has room for a `label`."""
     labelled = len(arrows) <= _MOST_LABELLED
     names: list[str] = []
     lines = [
         f"digraph {{ ranksep={0.16 if labelled else 0.4}; nodesep=0.2; labeljust=l; newrank=true; nslimit=4",
         'node [shape=box, fixedsize=true, label=""]; edge [arrowsize=0.7]',
-        f"edge [label={_blank(LABEL_WIDTH, LABEL_HEIGHT)}]" if labelled else "",
+        f"edge [label={_blank(label.width, label.height)}]" if labelled else "",
         *_statements(outlines, names),
         *(f"box{tail} -> box{head} [id={number}]" for number, (tail, head) in enumerate(arrows)),
         "}",
@@ -118,8 +117,8 @@ def place(outlines: tuple[Outline, ...], arrows: tuple[tuple[int, int], ...]) ->
             return Route(f"M{tail.x + tail.width // 2},{tail.y + tail.height} L{x},{y}", (x, y), (x, head.y), None)
         tip, *curve = points(entry["pos"].removeprefix("e,"))
         start, *controls = (f"{x},{y}" for x, y in curve)
-        label = points(entry["lp"])[0] if entry.get("lp") else None
-        return Route(f"M{start} C{' '.join(controls)}", curve[-1], tip, label)
+        corners = [(x - label.width // 2, y - label.height // 2) for x, y in points(entry.get("lp", ""))]
+        return Route(f"M{start} C{' '.join(controls)}", curve[-1], tip, corners[0] if corners else None)
 
     objects = {entry["name"]: entry for entry in drawn.get("objects", ())}
     rectangles = tuple(rectangle(objects[name]) for name in names)

@@ -11,7 +11,7 @@ from workbench.analysis.cost import Cost
 from workbench.ir.integers import evaluate
 from workbench.ir.types import short_name
 from workbench.units import counted
-from workbench.widgets.layout import LABEL_WIDTH, Outline, Rectangle, Route, place
+from workbench.widgets.layout import Outline, Rectangle, Route, place
 from workbench.widgets.markup import shortened
 
 TIMES = "\N{MULTIPLICATION SIGN}"
@@ -19,6 +19,7 @@ _LONGEST_TITLE, _LONGEST_SHAPE = 30, 15
 _LETTER, _SMALL_LETTER, _CODE_LETTER = 7.6, 6.3, 6.7  # in pixels, generous for the fonts of picture.css
 _FIGURE_WIDTH, _BUTTON_WIDTH, _PADDING = 62, 24, 20
 _LINE_HEIGHT = 15
+_LABEL_WITH_SHAPE, _LABEL = Outline(96, 26), Outline(56, 14)
 _THINNEST, _THICKEST = 1.0, 8.0
 
 
@@ -83,10 +84,6 @@ class Arrow:
     width: float
     route: Route
 
-    @property
-    def label_at(self) -> tuple[float, float] | None:
-        return self.route.label and (self.route.label[0] - LABEL_WIDTH // 2 + 9, self.route.label[1] - 2)
-
 
 @dataclass(frozen=True)
 class Picture:
@@ -94,6 +91,7 @@ class Picture:
     height: int
     boxes: list[tuple[Box, Rectangle]]
     arrows: list[Arrow]
+    shows_shapes: bool
 
 
 Flows = dict[tuple[Box, Box], dict[str, int]]  # the bytes of each value that goes from one box to another
@@ -139,11 +137,11 @@ def _arrow(cost: Cost, values: Mapping[str, int], route: Route, most_bytes: int)
     return Arrow(moved, shortened(shape, _LONGEST_SHAPE), tooltip, round(width, 1), route)
 
 
-def draw(cost: Cost, top: Sequence[Box], flows: Flows) -> Picture:
+def draw(cost: Cost, top: Sequence[Box], flows: Flows, *, shapes: bool) -> Picture:
     boxes = [box for each in top for box in each.walk()]
     numbers = {box: number for number, box in enumerate(boxes)}
     ends = tuple((numbers[tail], numbers[head]) for tail, head in flows)
-    placed = place(tuple(box.outline for box in top), ends)
+    placed = place(tuple(box.outline for box in top), ends, _LABEL_WITH_SHAPE if shapes else _LABEL)
     most_bytes = max((sum(values.values()) for values in flows.values()), default=0)
     arrows = [_arrow(cost, v, route, most_bytes) for v, route in zip(flows.values(), placed.routes, strict=True)]
-    return Picture(placed.width, placed.height, list(zip(boxes, placed.rectangles, strict=True)), arrows)
+    return Picture(placed.width, placed.height, list(zip(boxes, placed.rectangles, strict=True)), arrows, shapes)

@@ -18,7 +18,8 @@ _SLOWEST = 9
 def _about(kernels: Sequence[KernelTime]) -> dict[str, Any]:
     """What hovering over each kernel says, and the name that a click on it selects."""
     notes = [
-        f"<b>{plot_text(each.label)}</b>{f', {each.calls} calls' if each.calls > 1 else ''}<br>{plot_text(each.name)}<br>"
+        f"<b>{plot_text(each.label)}</b>{f', {each.calls} calls' if each.calls > 1 else ''}<br>"
+        f"{plot_text(each.name)}<br>"
         f"{format_seconds(each.seconds)} measured, {format_seconds(each.predicted_seconds)} predicted<br>"
         f"{format_bytes(each.bytes)}, {format_flops(each.flops)}"
         for each in kernels
