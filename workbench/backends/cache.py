@@ -3,6 +3,8 @@
 import hashlib
 import os
 import tempfile
+import warnings
+from functools import cache
 from pathlib import Path
 
 import platformdirs
@@ -32,26 +34,46 @@ def write_atomically(path: Path, data: bytes) -> None:
         unfinished.replace(path)
 
 
+@cache
+def _spare_folder() -> tempfile.TemporaryDirectory[str]:
+    """Stands in for a cache that is full or read-only, until the process ends."""
+    return tempfile.TemporaryDirectory(prefix="workbench-cache-", ignore_cleanup_errors=True)
+
+
+def _store(root: Path, keys: list[str], content: bytes, suffix: str) -> Path:
+    name = digest(content) + suffix
+    for part in ("files", "entries"):
+        (root / part).mkdir(parents=True, exist_ok=True)
+    write_atomically(root / "files" / name, content)
+    for key in keys:
+        write_atomically(root / "entries" / key, name.encode())
+    return root / "files" / name
+
+
 def publish(keys: list[str], content: bytes, suffix: str) -> Path:
     """Store one file, and an entry for each key that points at it."""
-    name = digest(content) + suffix
     try:
-        for part in ("files", "entries"):
-            (folder() / part).mkdir(parents=True, exist_ok=True)
-        write_atomically(folder() / "files" / name, content)
-        for key in keys:
-            write_atomically(folder() / "entries" / key, name.encode())
+        return _store(folder(), keys, content, suffix)
     except OSError as error:
-        raise CompileError(
-            f"cannot write to the cache in {folder()}: {error.strerror}. Set WORKBENCH_CACHE to another folder."
-        ) from error
-    return folder() / "files" / name
+        problem = f"cannot write to the cache in {folder()}: {error.strerror}. Set WORKBENCH_CACHE to another folder."
+    try:
+        path = _store(Path(_spare_folder().name), keys, content, suffix)
+    except OSError as error:
+        raise CompileError(f"{problem} The temporary folder will not do either: {error.strerror}.") from error
+    warnings.warn(f"{problem} Until then, compiled code lasts only as long as this process.", stacklevel=1)
+    return path
+
+
+def _stored(root: Path, key: str) -> Path | None:
+    try:
+        path = root / "files" / Path((root / "entries" / key).read_text()).name
+        return path if digest(path.read_bytes()) == path.stem else None
+    except (OSError, ValueError):
+        return None
 
 
 def find(key: str) -> Path | None:
     """The file stored for a key, unless it is missing or damaged."""
-    try:
-        path = folder() / "files" / Path((folder() / "entries" / key).read_text()).name
-        return path if digest(path.read_bytes()) == path.stem else None
-    except (OSError, ValueError):
-        return None
+    if (path := _stored(folder(), key)) is None and _spare_folder.cache_info().currsize:
+        return _stored(Path(_spare_folder().name), key)
+    return path

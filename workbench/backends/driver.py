@@ -1,5 +1,6 @@
 """Running a graph: one native call for each static segment, and Python for what changes shape between them."""
 
+import copy
 import time
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -33,10 +34,6 @@ def _fitted(name: str, value: Any, declared: TensorType, sizes: dict[str, int], 
     if not fits:
         raise UnmetRequirement(f"{name!r} should be {declared}, but it is {TensorType(value.dtype, value.shape)}")
     return np.asarray(value, order="C")
-
-
-def _owned(value: Any) -> Any:
-    return [_owned(each) for each in value] if isinstance(value, list) else None if value is None else value.copy()
 
 
 def _bytes_of(array: np.ndarray) -> np.ndarray:
@@ -116,8 +113,8 @@ class Scope:
         return [values[name] for name in graph.outputs]
 
     def run_node(self, node: Node, values: Values, clock: np.ndarray | None) -> Values:
-        assert isinstance(op := node.op, DriverOperator)
-        start = time.perf_counter()
+        op, start = node.op, time.perf_counter()
+        assert isinstance(op, DriverOperator)
         try:
             results = op.run(self, [values[name] for name in node.inputs])
             outputs = {
@@ -204,7 +201,9 @@ class DrivenProgram(Program):
                 timeline[:] = np.cumsum([0, *seconds])
         except UnmetRequirement as unmet:
             values = self._fall_back(inputs, unmet)
-        return {name: _owned(values[name]) if name in self._borrowed else values[name] for name in self.graph.outputs}
+        return {
+            name: copy.deepcopy(values[name]) if name in self._borrowed else values[name] for name in self.graph.outputs
+        }
 
     def _fall_back(self, inputs: Arrays, unmet: UnmetRequirement) -> Values:
         if not isinstance(fallback := self.graph.fallback, DriverOperator) or not unmet.may_be_valid:
@@ -213,4 +212,4 @@ class DrivenProgram(Program):
             results = fallback.run(Scope(self, {}), [inputs[name] for name in self.graph.inputs])
         except (InputError, ModelError):
             raise unmet from None
-        return dict(zip(self.graph.outputs, map(_owned, results), strict=True))
+        return dict(zip(self.graph.outputs, map(copy.deepcopy, results), strict=True))

@@ -45,14 +45,16 @@ def take_inputs(graph: Graph, feed: Feed) -> Arrays:
     for name in feed:
         if name not in graph.inputs:
             _check_unknown_input(graph, name, feed)
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for name in graph.inputs:
-        if name not in feed and name not in graph.defaults:
-            raise InputError(f"the input {name!r}, {graph.type(name)}, is missing")
-        given = feed[name] if name in feed else graph.defaults[name].array()
-        found = graph.type(name)
-        # The node that reads a dynamic input knows what the model declares for it.
-        arrays[name] = given if found == DYNAMIC else as_array(name, given, found.dtype)
+        found, default = graph.type(name), graph.defaults.get(name)
+        given = feed[name] if name in feed else default and default.array()
+        if found == DYNAMIC:  # the node that reads it knows what the model declares, and whether it is optional
+            arrays[name] = given
+        elif name in feed or default:
+            arrays[name] = as_array(name, given, found.dtype)
+        else:
+            raise InputError(f"the input {name!r}, {found}, is missing")
     return arrays
 
 

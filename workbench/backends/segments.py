@@ -71,7 +71,8 @@ def split(graph: Graph) -> list[Piece]:
     prepared = {node.name for group in groups for node in group}
     others = (node for node in graph.nodes.values() if node.name not in prepared)
     for opaque, run in itertools.groupby(others, lambda node: node.kernel.is_opaque):
-        groups += [[node] for node in run] if opaque else [list(run)]
+        nodes = list(run)
+        groups += [[node] for node in nodes] if opaque else [nodes]
 
     last_use = {v: place for place, group in enumerate(groups) for node in group for v in node.inputs + node.outputs}
     bound_at = {symbol: place for place, group in enumerate(groups) for symbol in group[0].binds}

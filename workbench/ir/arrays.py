@@ -25,9 +25,9 @@ def _as_strings(given: Any) -> np.ndarray:
 
 def as_array(name: str, given: Any, dtype: DType) -> np.ndarray:
     """A contiguous array of `dtype`. Floats may round; no other conversion may change a value."""
-    if type(given) is np.ndarray and given.dtype == dtype and dtype.kind != "O":
-        if (flags := given.flags).c_contiguous and flags.aligned:
-            return given
+    numbers = type(given) is np.ndarray and given.dtype == dtype and dtype.kind != "O"
+    if numbers and (flags := given.flags).c_contiguous and flags.aligned:
+        return given
     if np.ma.is_masked(given):
         raise InputError(f"the input {name!r} has masked elements; fill them first")
     try:

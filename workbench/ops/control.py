@@ -19,11 +19,12 @@ from workbench.ir.integers import maximum, symbols_of
 from workbench.ir.regions import DYNAMIC, Extents, Forward, If, Loop
 from workbench.ir.types import BOOL, INT64, concrete
 from workbench.ops.creation import SizeTable
-from workbench.ops.elements import known_array, known_integers
+from workbench.ops.elements import is_small, known_array, known_integers
 from workbench.ops.tensor import Tensor
 from workbench.ops.views import Copy
 
 ENDLESS = np.iinfo(np.int64).max
+_MOST_COMPARED = 16
 
 
 def copy_operator(found: TensorType) -> Copy | Forward:
@@ -37,13 +38,45 @@ def size_tensor(graph: GraphBuilder, sizes: Int | Sequence[Int]) -> Tensor:
     return Tensor.of(graph, SizeTable((sizes,), ()))
 
 
+def _same_value(graph: GraphBuilder, first: str, second: str) -> bool:
+    """Whether two values are computed in the same way from the same inputs."""
+    pending, seen = [(first, second)], set()
+    while pending:
+        left, right = pair = pending.pop()
+        if left == right or pair in seen:
+            continue
+        seen.add(pair)
+        mine, theirs = graph.producer(left), graph.producer(right)
+        if mine is None or theirs is None:
+            small = graph.type(left) == graph.type(right) and is_small(graph, left)
+            arrays = [known_array(Tensor(graph, name)) if small else None for name in pair]
+            if arrays[0] is None or arrays[1] is None or arrays[0].tobytes() != arrays[1].tobytes():
+                return False
+        elif (
+            mine.kernel.is_opaque
+            or mine.kernel != theirs.kernel
+            or mine.outputs.index(left) != theirs.outputs.index(right)
+        ):
+            return False
+        else:
+            pending += zip(mine.inputs, theirs.inputs, strict=True)
+    return True
+
+
 def computed_extents(numbers: Tensor) -> list[Symbol]:
-    """A new symbol for each element of a small integer tensor. A negative one is an error at run time."""
+    """A symbol for each element of a small integer tensor. A negative one is an error at run time.
+
+    Numbers that were computed before get the symbols that they got then, so that shapes are seen to agree.
+    """
     graph = numbers.graph
     (count,) = concrete((numbers.type.size,), {})
+    vector = numbers.cast(INT64).reshape([count])
+    for name in list(dict.fromkeys(graph.binders.values()))[-_MOST_COMPARED:]:
+        if isinstance((node := graph[name]).op, Extents) and _same_value(graph, node.inputs[0], vector.name):
+            return list(node.binds)
     symbols = [graph.fresh_symbol() for _ in range(count)]
     op = Extents(results=tuple(TensorType(BOOL, (symbol, 0)) for symbol in symbols), binds=tuple(symbols))
-    Tensor.all_of(graph, op, numbers.cast(INT64).reshape([count]))
+    Tensor.all_of(graph, op, vector)
     return symbols
 
 

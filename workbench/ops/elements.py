@@ -92,7 +92,7 @@ def _as_integer(element: Scalar) -> Int | None:
     return simplify_node(element.cast(INT64)).integer if is_integer(element.dtype) else None
 
 
-def _is_small(graph: GraphBuilder, value: str) -> bool:
+def is_small(graph: GraphBuilder, value: str) -> bool:
     found = graph.type(value)
     fixed = found != DYNAMIC and all(isinstance(extent, int) for extent in found.shape)
     return fixed and evaluate(found.size, {}) <= MOST_ELEMENTS
@@ -100,7 +100,7 @@ def _is_small(graph: GraphBuilder, value: str) -> bool:
 
 def _elements(graph: GraphBuilder, value: str, *, with_data: bool = False) -> Elements | None:
     """If `with_data`, an element that cannot be worked out stands for itself, as a read of its value."""
-    if not _is_small(graph, value):
+    if not is_small(graph, value):
         return None
     known: dict[str, Elements] = {}
     pending = [value]
@@ -124,7 +124,7 @@ def _elements(graph: GraphBuilder, value: str, *, with_data: bool = False) -> El
 
 
 def _is_workable(graph: GraphBuilder, node: Node) -> bool:
-    return not node.kernel.is_opaque and all(_is_small(graph, value) for value in node.inputs + node.outputs)
+    return not node.kernel.is_opaque and all(is_small(graph, value) for value in node.inputs + node.outputs)
 
 
 def _as_scalars(array: np.ndarray) -> Elements:

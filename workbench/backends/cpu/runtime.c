@@ -3,6 +3,8 @@
  * Every thread walks the table by itself. It takes tasks from its own share of a step, then from the others' shares,
  * and moves on once the step's tasks are all done. So no thread is ever waited for unless it holds a task: a worker
  * that wakes late, or never, costs only its help.
+ *
+ * Python handles signals only between native calls, so a long run pauses now and then. The counters say where it was.
  */
 #define _GNU_SOURCE
 #include <pthread.h>
@@ -36,6 +38,8 @@ typedef struct {
     double *timeline;
     i64 failed_step; /* from 1 */
     i64 fault[2];
+    i64 first_step, paused;
+    double deadline;
 } Run;
 
 typedef struct {
@@ -53,11 +57,17 @@ typedef struct {
 /* Long enough to bridge the Python between two calls in a loop; short enough that an idle notebook uses no CPU. */
 static const double SPIN_SECONDS = 1e-3;
 
-static double now(void) {
+static const double PAUSE_SECONDS = 0.25;
+enum { PAUSED = -1 };
+
+static double seconds_on(clockid_t clock) {
     struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
+    clock_gettime(clock, &time);
     return time.tv_sec + 1e-9 * time.tv_nsec;
 }
+
+static double now(void) { return seconds_on(CLOCK_MONOTONIC); }
+static double roughly_now(void) { return seconds_on(CLOCK_MONOTONIC_COARSE); }
 
 static void relax(unsigned *spins) {
     /* The thread that is waited for may need this very core. */
@@ -80,13 +90,14 @@ static void take_tasks(Run *run, i64 number, i64 me, i64 threads, i64 *done) {
         const i64 owner = (me + turn) % shares;
         const i64 start = step->tasks * owner / shares, count = step->tasks * (owner + 1) / shares - start;
         i64 *taken = &run->counters[owner * run->counter_row + number], first;
-        while (LOAD(*taken) < count && (first = ADD(*taken, step->grain)) < count) {
+        while (!LOAD(run->paused) && LOAD(*taken) < count && (first = ADD(*taken, step->grain)) < count) {
             const i64 last = first + step->grain < count ? first + step->grain : count;
             char *scratch = run->scratch + me * run->scratch_bytes;
             if (!LOAD(run->failed_step) && step->kernel(buffers, step->sizes, scratch, start + first, start + last, fault) &&
                 !__atomic_exchange_n(&run->failed_step, number + 1, __ATOMIC_SEQ_CST))
                 memcpy(run->fault, fault, sizeof fault);
             finished += last - first;
+            if (me == 0 && roughly_now() > run->deadline) STORE(run->paused, 1);
         }
     }
     if (finished) ADD(*done, finished);
@@ -94,11 +105,14 @@ static void take_tasks(Run *run, i64 number, i64 me, i64 threads, i64 *done) {
 
 static void walk_steps(Run *run, i64 me, i64 threads) {
     const int timed = me == 0 && run->timeline;
-    if (timed) run->timeline[0] = now();
-    for (i64 number = 0; number < run->step_count; number++) {
+    for (i64 number = LOAD(run->first_step); number < run->step_count; number++) {
         i64 *done = &run->counters[threads * run->counter_row + number];
         take_tasks(run, number, me, threads, done);
-        for (unsigned spins = 0; LOAD(*done) < run->steps[number].tasks;) relax(&spins);
+        for (unsigned spins = 0; !LOAD(run->paused) && LOAD(*done) < run->steps[number].tasks;) relax(&spins);
+        if (LOAD(run->paused)) {
+            if (me == 0) STORE(run->first_step, number);
+            return;
+        }
         if (timed) run->timeline[number + 1] = now();
     }
 }
@@ -143,10 +157,17 @@ Team *create_team(i64 threads) {
     return team;
 }
 
-/* Returns the number of the step that failed, from 1, or 0. A caller that finds the team busy works alone. */
-i64 run_steps(Team *team, Run *run, i64 wants_help) {
-    memset(run->counters, 0, (team->threads + 1) * run->counter_row * sizeof(i64));
-    run->failed_step = 0;
+/* Returns the number of the step that failed, from 1; or 0; or PAUSED, and then no thread is at work until the run is
+ * resumed. A caller that finds the team busy works alone.
+ */
+i64 run_steps(Team *team, Run *run, i64 wants_help, i64 resumed) {
+    if (!resumed) {
+        memset(run->counters, 0, (team->threads + 1) * run->counter_row * sizeof(i64));
+        run->failed_step = run->first_step = 0;
+        if (run->timeline) run->timeline[0] = now();
+    }
+    run->paused = 0;
+    run->deadline = roughly_now() + PAUSE_SECONDS;
     const int shared = wants_help && !__atomic_exchange_n(&team->busy, 1, __ATOMIC_SEQ_CST);
     if (shared) {
         STORE(team->run, run);
@@ -163,5 +184,5 @@ i64 run_steps(Team *team, Run *run, i64 wants_help) {
         for (unsigned spins = 0; LOAD(team->inside);) relax(&spins);
         STORE(team->busy, 0);
     }
-    return run->failed_step;
+    return run->failed_step ? run->failed_step : run->paused ? PAUSED : 0;
 }

@@ -10,6 +10,7 @@ from workbench.backends.cpu.toolchain import Toolchain, packaged_source
 from workbench.backends.memory import ALIGNMENT
 
 _HUGE_PAGE = 2 << 20
+_PAUSED = -1
 
 STEP = np.dtype([(name, np.int64) for name in ("kernel", "operands", "operand_count", "sizes", "tasks", "grain")])
 
@@ -26,6 +27,9 @@ class Run(ctypes.Structure):
         ("timeline", ctypes.c_void_p),
         ("failed_step", ctypes.c_int64),
         ("fault", ctypes.c_int64 * 2),
+        ("first_step", ctypes.c_int64),
+        ("paused", ctypes.c_int64),
+        ("deadline", ctypes.c_double),
     )
 
 
@@ -35,13 +39,16 @@ class Team:
     def __init__(self, tools: Toolchain, threads: int) -> None:
         library = tools.library(packaged_source("runtime.c"))
         library.create_team.argtypes, library.create_team.restype = [ctypes.c_int64], ctypes.c_void_p
-        library.run_steps.argtypes = [ctypes.c_void_p, ctypes.POINTER(Run), ctypes.c_int64]
+        library.run_steps.argtypes = [ctypes.c_void_p, ctypes.POINTER(Run), ctypes.c_int64, ctypes.c_int64]
         library.run_steps.restype = ctypes.c_int64
         self._run_steps, self._handle = library.run_steps, library.create_team(threads)
 
     def run(self, run: Run, wants_help: bool) -> int:
         """The number of the step that failed, from 1, or 0."""
-        return self._run_steps(self._handle, run, wants_help)
+        status = self._run_steps(self._handle, run, wants_help, False)
+        while status == _PAUSED:  # here an interrupt gets its turn
+            status = self._run_steps(self._handle, run, wants_help, True)
+        return status
 
 
 @cache

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,14 +17,22 @@ from workbench.backends.memory import aligned, plan_arena
 from workbench.backends.program import check_memory
 from workbench.backends.segments import Values
 from workbench.errors import InputError
-from workbench.ir import Graph, Sizes
+from workbench.ir import Graph, Int, Kernel, Sizes
 from workbench.ir.evaluate import out_of_range
-from workbench.ir.integers import evaluate
+from workbench.ir.integers import evaluate, product, total
 from workbench.ir.types import concrete
 
 _REMEMBERED_SHAPES = 256
 _TAKES_A_THREAD = 16  # a thread takes its share of a step in this many pieces, so that others can help with the rest
 _LEAST_WORK = 1 << 13  # operations in a piece; less is not worth handing to another core
+_MOST_POINTS = 1 << 27  # in a piece, because a run can be interrupted only between two pieces
+
+
+@lru_cache(maxsize=1 << 12)
+def _points(kernel: Kernel) -> Int:
+    """How often the innermost bodies run, in all."""
+    nests = {(*kernel.axes, *stage.axes, *around) for stage in kernel.stages for _, around in stage.scopes}
+    return total(product(axis.extent for axis in nest) for nest in nests)
 
 
 @dataclass(frozen=True)
@@ -72,6 +81,7 @@ class CpuSegment:
         self.graph, self.codes, self.tools, self.threads = graph, codes, tools, threads
         self.nodes = list(graph.nodes.values())
         self.functions = {code: addresses[code] for code in codes}
+        self._points = {code: _points(node.kernel) for code, node in zip(codes, self.nodes, strict=True)}
         self.weights = place_weights(graph)
         self.lifetimes = lifetimes(graph)
         self.overwrites = overwrites(graph, self.lifetimes)
@@ -103,6 +113,7 @@ class CpuSegment:
             row[: len(code.symbols)] = [sizes[symbol.name] for symbol in code.symbols]
             tasks, work = evaluate(code.tasks, sizes), evaluate(code.work, sizes)
             grain = max(tasks // (threads * _TAKES_A_THREAD), _LEAST_WORK * tasks // max(work, 1), 1)
+            grain = min(grain, max(_MOST_POINTS * tasks // max(evaluate(self._points[code], sizes), 1), 1))
             shared[code] = (address_of(row), tasks, grain if code.threaded else max(tasks, 1))
         steps = np.array(
             [

@@ -1,6 +1,7 @@
 """Between ONNX's declared types and ours."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 
 import numpy as np
 import onnx
@@ -48,11 +49,37 @@ def onnx_type(found: TensorType) -> onnx.TypeProto:
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(found.dtype), shape)
 
 
-def schema_of(node: onnx.NodeProto, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | None:
+@cache
+def _schema(name: str, opset: int, domain: str) -> onnx.defs.OpSchema | None:
     try:
-        return onnx.defs.get_schema(node.op_type, opsets.get(domain_of(node), 0), domain_of(node))
+        return onnx.defs.get_schema(name, opset, domain)
     except onnx.defs.SchemaError:
         return None
+
+
+def schema_of(node: onnx.NodeProto, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | None:
+    return _schema(node.op_type, opsets.get(domain_of(node), 0), domain_of(node))
+
+
+@cache
+def _form(schema: onnx.defs.OpSchema) -> tuple[frozenset[str], list[tuple[int, str]]]:
+    """Its attributes, and its required inputs."""
+    single = onnx.defs.OpSchema.FormalParameterOption.Single
+    required = [(place, each.name) for place, each in enumerate(schema.inputs) if each.option == single]
+    return frozenset(schema.attributes), required
+
+
+def check_node(node: onnx.NodeProto, opsets: Mapping[str, int]) -> None:
+    """Refuse what a lowering might pass over in silence."""
+    if (schema := schema_of(node, opsets)) is None:
+        return
+    attributes, required = _form(schema)
+    for attribute in node.attribute:
+        if attribute.name not in attributes:
+            raise ModelError(f"in opset {opsets[domain_of(node)]} it has no attribute {attribute.name!r}")
+    for place, name in required:
+        if not any(node.input[place : place + 1]):
+            raise ModelError(f"its input {name} is missing")
 
 
 def inferred_types(

@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import onnx
+from google.protobuf.message import EncodeError
 from onnx import helper
 
 from workbench.frontends.onnx import control, operators  # noqa: F401  (registers the lowerings)
 from workbench.frontends.onnx.control.deferred import Reimported
 from workbench.frontends.onnx.control.opaque import Accept, Interpreted
 from workbench.frontends.onnx.declared import input_type
-from workbench.frontends.onnx.scope import Scope
+from workbench.frontends.onnx.scope import TRIP, Scope
 from workbench.frontends.onnx.source import Model, Source, read_model
 from workbench.frontends.onnx.structure import check_model, names_read, opsets_of
 from workbench.ir import Constant, Graph, GraphBuilder, Stored, TensorType
@@ -82,12 +83,13 @@ def _add_output(scope: Scope, info: onnx.ValueInfoProto) -> None:
 
 def _with_fallback(graph: Graph, scope: Scope, weights: Mapping[str, Constant]) -> Graph:
     """Symbolic shapes assume that no extent turns out to be 1 and broadcasts. Keep the means to do without that."""
-    if not graph.requirements and not any(node.kernel.is_opaque for node in graph.nodes.values()):
-        return graph
     proto = scope.model.proto.graph
     declared = {info.name: info.type for info in (*proto.output, *proto.input)}
     inputs, outputs = ({name: declared[name] for name in names} for names in (graph.inputs, graph.outputs))
-    excerpt = scope.model.excerpt(proto.node, scope.opsets, inputs, outputs)
+    try:
+        excerpt = scope.model.excerpt(proto.node, scope.opsets, inputs, outputs)
+    except EncodeError:  # its subgraphs hold over 2 GB of weights
+        return graph
     return replace(graph, fallback=Reimported(excerpt, tuple(weights.items()), results=(DYNAMIC,) * len(outputs)))
 
 
@@ -106,6 +108,7 @@ def import_for_run(
         if types[info.name] == DYNAMIC:
             op = Accept(_identity(scope, info.name, info.type), info.name, results=(DYNAMIC,))
             scope.bound[info.name] = Tensor.of(graph, op, scope.bound[info.name])
+    scope.in_loop = TRIP in types
     scope.lower_all(proto.graph.node)
     graph.outputs = [scope.tensor(info.name).name for info in proto.graph.output]
     graph.prune(list(graph.values))

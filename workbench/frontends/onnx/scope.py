@@ -15,12 +15,19 @@ from workbench.frontends.onnx.control.deferred import Deferred, NeedsInputs
 from workbench.frontends.onnx.control.extents import with_computed_extents
 from workbench.frontends.onnx.control.opaque import Interpreted, SourceOperator
 from workbench.frontends.onnx.control.strings import makes_strings
-from workbench.frontends.onnx.declared import inferred_types, onnx_type, our_type
+from workbench.frontends.onnx.declared import check_node, inferred_types, onnx_type, our_type
 from workbench.frontends.onnx.functions import called, is_defined, standard_body
 from workbench.frontends.onnx.names import node_name, origin_of
 from workbench.frontends.onnx.registry import Lowering, NeedsValue, find_lowering, require_tensors
 from workbench.frontends.onnx.source import Model
-from workbench.frontends.onnx.structure import domain_of, function_key, in_running_order, names_read, opsets_of
+from workbench.frontends.onnx.structure import (
+    all_nodes,
+    domain_of,
+    function_key,
+    in_running_order,
+    names_read,
+    opsets_of,
+)
 from workbench.ir import Constant, GraphBuilder, Int, Origin, Symbol, TensorType
 from workbench.ir.integers import symbols_of
 from workbench.ir.regions import DYNAMIC, Forward
@@ -29,6 +36,10 @@ from workbench.ops.control import Body
 
 # What a lowering raises when a node's inputs or attributes are not what its operator allows.
 _MALFORMED = (WorkbenchError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
+
+# The name under which a loop's trip reaches the random operators inside it, so that each trip draws afresh.
+TRIP = "workbench/trip"
+_TRIPS_APART = 1_000_003
 
 Inputs = Sequence[Tensor | None]
 
@@ -48,6 +59,7 @@ class Scope:
     find_outer: Callable[[str], Tensor] | None = None
     origin_for: Callable[[onnx.NodeProto], Origin] = origin_of
     keeps_names: bool = True
+    in_loop: bool = False
     bound: dict[str, Tensor] = field(default_factory=dict)  # several names may share a value, as after Identity
     declared: dict[str, onnx.TypeProto] = field(default_factory=dict)
 
@@ -57,6 +69,13 @@ class Scope:
         if self.find_outer is None:
             raise ModelError(f"nothing in the model produces {name!r}")
         return self.find_outer(name)
+
+    def lowering_for(self, node: onnx.NodeProto) -> Lowering | None:
+        return find_lowering(domain_of(node), node.op_type, self.opsets.get(domain_of(node), 0))
+
+    def may_draw(self, node: onnx.NodeProto) -> bool:
+        lowerings = map(self.lowering_for, all_nodes([node]))
+        return any(each is None or "trip" in each.signature.parameters for each in lowerings)
 
     def add_weight(self, name: str, weight: Constant) -> None:
         if weight.type.dtype == object:
@@ -105,6 +124,8 @@ class Site:
     def __init__(self, scope: Scope, node: onnx.NodeProto) -> None:
         self.scope, self.graph, self.node = scope, scope.graph, node
         self.read = {name: scope.tensor(name) for name in names_read(node)}
+        if scope.in_loop and scope.may_draw(node):
+            self.read[TRIP] = scope.tensor(TRIP)
         self.inputs = [self.read.get(name) for name in node.input]
         self._before = len(self.graph.nodes), len(self.graph.values), len(self.graph.requirements)
 
@@ -120,11 +141,12 @@ class Site:
 
     def results(self) -> Inputs:
         node, scope = self.node, self.scope
-        lowering = find_lowering(domain_of(node), node.op_type, scope.opsets.get(domain_of(node), 0))
+        lowering = scope.lowering_for(node)
         if lowering is None and (function := scope.model.functions.get(function_key(node))):
             return self._call(function, self._origin_in_call)
         if lowering is None and not is_defined(node, scope.opsets, {}):
             return self._defer(ModelError("nothing defines this operator"))
+        check_node(node, scope.opsets)
         if makes_strings(node):
             return self.interpret(node, self.inputs)
         if node.op_type == "Identity" and not domain_of(node):
@@ -146,7 +168,7 @@ class Site:
         node, refusal = self.node, ""
         if lowering is not None:
             keywords = self.scope.model.attributes(node)
-            offered = {"graph": self.graph, "output_count": len(node.output), "site": self}
+            offered = {"graph": self.graph, "output_count": len(node.output), "site": self, "trip": self.read.get(TRIP)}
             keywords |= {name: value for name, value in offered.items() if name in lowering.signature.parameters}
             if not (refusal := lowering.refusal(self.inputs, keywords)):
                 try:
@@ -170,11 +192,15 @@ class Site:
         opsets = self.scope.opsets | opsets_of(function)
         inner = Scope(self.scope.model, self.graph, opsets, self.scope.exact, origin_for=origin_for, keeps_names=False)
         inner.bound = {name: each for name, each in zip(function.input, self.inputs, strict=False) if each}
+        if TRIP in self.read:
+            inner.bound[TRIP], inner.in_loop = self.read[TRIP], True
         inner.lower_all(called(function, self.node))
         wanted = zip(function.output, self.node.output, strict=False)
         return [inner.tensor(own) if name else None for own, name in wanted]
 
-    def subgraph(self, proto: onnx.GraphProto, inputs: Sequence[Tensor], body: Body | None) -> list[Tensor]:
+    def subgraph(
+        self, proto: onnx.GraphProto, inputs: Sequence[Tensor], body: Body | None, trip: Tensor | None = None
+    ) -> list[Tensor]:
         """The outputs of one of the node's subgraphs, lowered into `body`, or else into the node's own graph."""
         if len(inputs) != len(proto.input):
             raise ModelError(f"its subgraph takes {len(proto.input)} inputs, and is given {len(inputs)}")
@@ -187,6 +213,9 @@ class Site:
             bound={info.name: tensor for info, tensor in zip(proto.input, inputs, strict=True)},
             declared={info.name: info.type for info in (*proto.value_info, *proto.output)},
         )
+        if trip is not None and self.scope.may_draw(self.node):
+            inner.bound[TRIP] = inner.tensor(TRIP) * _TRIPS_APART + trip if inner.in_loop else trip
+            inner.in_loop = True
         for name, weight in self.scope.model.weights(proto).items():
             if name not in inner.bound:
                 inner.add_weight(name, weight)

@@ -30,14 +30,19 @@ _NOT_MODELS = {
 
 def hub_file(repository: str, name: str) -> Path:
     """A file of a Hugging Face repository (`org/repo`, or `org/repo@revision`), downloaded once."""
-    from huggingface_hub import hf_hub_download
+    import huggingface_hub as hub
 
-    repo_id, _, revision = repository.partition("@")
+    repo_id, _, tag = repository.partition("@")
+    revision = tag or None
     try:
-        return Path(hf_hub_download(repo_id, name, revision=revision or None))
-    except (OSError, ValueError) as error:
+        if not isinstance(hub.try_to_load_from_cache(repo_id, name, revision=revision), str):
+            # Asked once, this fails at once. A download would retry for most of a minute.
+            hub.get_hf_file_metadata(hub.hf_hub_url(repo_id, name, revision=revision))
+        return Path(hub.hf_hub_download(repo_id, name, revision=revision))
+    except Exception as error:  # its HTTP clients and its transfer library share no other base class
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise ModelError(
-            f"cannot fetch {name} from {repository} on the Hugging Face hub: {str(error).splitlines()[0]}\n"
+            f"cannot fetch {name} from {repository} on the Hugging Face hub: {cause}\n"
             "Check the name and the network. With no network, try the built-in workbench.example('encoder')."
         ) from error
 

@@ -42,7 +42,6 @@ def test_nodes_without_a_seed_are_independent_after_optimisation():
     assert ws.compile("reference")({"x": np.zeros(COUNT)})["y"].var() == pytest.approx(2, rel=0.05)
 
 
-@pytest.mark.xfail(strict=True, reason="the importer does not offer the trip counter")
 def test_each_trip_of_a_loop_draws_afresh():
     text = """g (int64 trips) => (float[n, 8] y) {
         y = Loop(trips, "") <body = step (int64 i, bool going) => (bool again, float[8] noise) {

@@ -114,9 +114,9 @@ def get_element(content: Any) -> Any:
     return content
 
 
-def _run(site: Site, name: str, *inputs: Tensor) -> Any:
+def _run(site: Site, name: str, *inputs: Tensor, **attributes: Any) -> Any:
     """The result of a node that the model does not have."""
-    return site.interpret(helper.make_node(name, [], [f"{site.node.output[0]}/{name}"]), inputs)[0]
+    return site.interpret(helper.make_node(name, [], [f"{site.node.output[0]}/{name}"], **attributes), inputs)[0]
 
 
 def _members(sequence: Tensor) -> list[Tensor] | None:
@@ -182,10 +182,10 @@ def sequence_map(first: Tensor, *others: Tensor, body: onnx.GraphProto, site: Si
             _run(here, "SequenceAt", each, trip) if each.type == DYNAMIC else each
             for each in map(inner.capture, [first, *others])
         ]
-        results = site.subgraph(body, members, inner)
+        results = site.subgraph(body, members, inner, trip)
         return Trip([_run(here, "SequenceInsert", *pair) for pair in zip(carried, results, strict=True)])
 
-    empties = [_run(site, "SequenceEmpty") for _ in body.output]
+    empties = [_run(site, "SequenceEmpty", dtype=info.type.tensor_type.elem_type or 1) for info in body.output]
     return loop(site.graph, _run(site, "SequenceLength", first), empties, step)
 
 

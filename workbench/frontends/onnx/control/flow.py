@@ -43,7 +43,7 @@ def while_loop(
     trips: Tensor | None, condition: Tensor | None = None, *initial: Tensor, body: onnx.GraphProto, site: Site
 ) -> list[Tensor]:
     def step(inner: Body, trip: Tensor, carried: list[Tensor]) -> Trip:
-        going, *results = site.subgraph(body, [trip, Tensor.constant(inner.graph, True), *carried], inner)
+        going, *results = site.subgraph(body, [trip, Tensor.constant(inner.graph, True), *carried], inner, trip)
         return Trip(results[: len(carried)], results[len(carried) :], going)
 
     return loop(site.graph, trips or ENDLESS, initial, step, condition, exact=site.scope.exact)
@@ -72,7 +72,7 @@ def scan(
 
     def step(inner: Body, trip: Tensor, carried: list[Tensor]) -> Trip:
         slices = [inner.capture(x).apply(Gather(axis), trip) for x, axis in scanned]
-        results = site.subgraph(body, [*carried, *slices], inner)
+        results = site.subgraph(body, [*carried, *slices], inner, trip)
         return Trip(results[:states], results[states:])
 
     results = loop(site.graph, length, inputs[:states], step, exact=site.scope.exact)

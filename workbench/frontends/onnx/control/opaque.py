@@ -90,6 +90,8 @@ class Accept(SourceOperator):
     def _converted(self, given: Any, declared: onnx.TypeProto) -> Any:
         if declared.HasField("optional_type"):
             return None if given is None else self._converted(given, declared.optional_type.elem_type)
+        if given is None:
+            raise InputError(f"the input {self.name!r} is missing")
         if declared.HasField("sequence_type"):
             if not isinstance(given, list | tuple):
                 raise InputError(f"the input {self.name!r} must be a list of arrays, not {type(given).__name__}")
