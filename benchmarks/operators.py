@@ -46,7 +46,7 @@ CASES: dict[str, tuple[str, np.ndarray, list[Any], dict[str, Any]]] = {
     "Elu": ("Elu", normal(256, 1024), [], {}),
     "Mish": ("Mish", normal(256, 1024), [], {}),
     "STFT 400": ("STFT", normal(1, 48000, 1), [np.int64(160), normal(400)], {}),
-    "MatMulInteger": ("MatMulInteger", codes(np.uint8, 128, 384), [codes(np.int8, 384, 1536)], {}),
+    "MatMulInteger": ("MatMulInteger", codes(np.uint8, 128, 384), [codes(np.int8, 384, 1536), np.uint8(3)], {}),
 }
 
 

@@ -41,6 +41,15 @@ def test_integer_products_are_exact(check):
     check("ConvInteger", Fed(codes(2, 4, 6, 5)), codes(6, 2, 3, 3), np.uint8(100), np.uint8(7), group=2, pads=[1] * 4)
 
 
+@pytest.mark.parametrize("left", [np.uint8, np.int8])
+@pytest.mark.parametrize("right", [np.uint8, np.int8])
+def test_integer_products_of_each_signedness(check, left, right):
+    a, b = codes(5, 70, dtype=left), codes(70, 19, dtype=right)
+    wide_a, wide_b = a.astype(np.int32), b.astype(np.int32)
+    check("MatMulInteger", Fed(a), b, Fed(left(9)), right(100), expected=[(wide_a - 9) @ (wide_b - 100)])
+    check("MatMulInteger", Fed(a[0]), Fed(b), expected=[wide_a[0] @ wide_b])
+
+
 def test_quantized_products(check):
     x, result = (Fed(codes(2, 4, 6, 5)), np.float32(0.02), np.uint8(120)), (np.float32(0.11), np.uint8(100))
     scales = abs(normal(3)) / 50

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from workbench.frontends.onnx.operators.casts import UINT8, convert, saturated
 from workbench.frontends.onnx.operators.checks import require, require_shape
 from workbench.frontends.onnx.operators.convolution import conv
@@ -13,6 +15,7 @@ from workbench.ir.scalar import apply, select
 from workbench.ir.types import FLOAT32, INT32, is_float
 from workbench.ops import Tensor, pointwise, primitive, tabulate, with_item
 from workbench.ops.broadcasting import normalize_axis
+from workbench.ops.elements import known_array
 
 
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
@@ -100,9 +103,36 @@ def _by_column(parameter: Tensor) -> Tensor:
     return parameter.reshape([]) if parameter.type.size == 1 else parameter
 
 
+def _shifted(x: Tensor, shift: int) -> Tensor:
+    return pointwise("cast", lambda v: v.cast(INT32) + shift if shift else v.cast(INT32), x)
+
+
+def _shifted_zero_point(zero_point: Tensor | None, x: Tensor, shift: int) -> Tensor | None:
+    """None if it comes to zero."""
+    zero_point = zero_point or Tensor.constant(x.graph, 0, x.dtype)
+    known = known_array(zero_point)
+    return None if known is not None and (known.astype(INT32) == -shift).all() else _shifted(zero_point, shift)
+
+
 @lowers("MatMulInteger")
 def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
-    return _centred(a, a_zero and _by_row(a_zero)) @ _centred(b, b_zero and _by_column(b_zero))
+    """Dot-product instructions take unsigned bytes times signed ones, so the zero points are multiplied out.
+
+    With both operands moved into those ranges, (a - p)(b - q) sums to ab - p sum(b) - q (sum(a) - depth p).
+    """
+    vectors = [-2] * (a.rank == 1) + [-1] * (b.rank == 1)
+    a, b = a.unsqueeze([0]) if a.rank == 1 else a, b.unsqueeze([1]) if b.rank == 1 else b
+    a_shift, b_shift = 128 * (a.dtype == np.int8), -128 * (b.dtype == UINT8)
+    p = _shifted_zero_point(a_zero and _by_row(a_zero), a, a_shift)
+    q = _shifted_zero_point(b_zero and _by_column(b_zero), b, b_shift)
+    # The sums read conversions of their own, so that the product's can stay bytes.
+    result = _shifted(a, a_shift) @ _shifted(b, b_shift)
+    if p is not None:
+        result = result - p * _shifted(b, b_shift).sum([-2], keepdims=True)
+    if q is not None:
+        rows = _shifted(a, a_shift).sum([-1], keepdims=True)
+        result = result - q * (rows if p is None else rows - p * a.shape[-1])
+    return result.squeeze(vectors)
 
 
 @lowers("QLinearMatMul")
@@ -110,7 +140,11 @@ def quantized_matmul(
     a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor, scale: Tensor, zero: Tensor
 ) -> Tensor:
     factor = widen(_by_row(a_scale)) * widen(_by_column(b_scale)) / widen(_by_row(scale))
-    return _quantized(matmul_integer(a, b, a_zero, b_zero).cast(FLOAT32) * factor, _by_row(zero), zero.dtype)
+    if is_float(a.dtype) or is_float(b.dtype):
+        sums = _centred(a, _by_row(a_zero)).cast(FLOAT32) @ _centred(b, _by_column(b_zero)).cast(FLOAT32)
+    else:
+        sums = matmul_integer(a, b, a_zero, b_zero).cast(FLOAT32)
+    return _quantized(sums * factor, _by_row(zero), zero.dtype)
 
 
 def _integer_conv(
