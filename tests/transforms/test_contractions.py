@@ -113,3 +113,9 @@ def test_strided_slices_of_a_softmax():
     assert [ws.graph.type(node.outputs[0]).shape for node in ws.graph.nodes.values()] == [(7, 9), (7, 3), (7, 3)]
     assert_refuses(ws, ComputeUsedSlices("softmax"), "all of the result")
     assert_computes(ws, lambda x: (np.exp(2 * x) / np.exp(2 * x).sum(1, keepdims=True))[1::3, 2:5])
+
+
+def test_optimize_does_not_reorder_for_the_typical_batch_at_a_small_batchs_expense():
+    ws = build(lambda x, a, b: x @ a @ b, x=["n", 200], a=[200, 200], b=[200, 200], sizes={"n": 1200})
+    assert_refuses(ws, Everywhere(ReorderEinsum), "nothing to do")
+    assert ws.apply(ReorderEinsum("matmul_1")).after.flops == 2 * 200 * 200 * 1400

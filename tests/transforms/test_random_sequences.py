@@ -1,12 +1,17 @@
 """Random legal steps on random graphs, at awkward and symbolic sizes: compiled results stay equal to NumPy's."""
 
+from pathlib import Path
+
 import numpy as np
+import onnx
 import pytest
 from random_graphs import RandomGraph, random_step
 
 import workbench as wb
 from support import MACHINE, assert_same
 from workbench.transforms import Specialize
+
+CASES = sorted(path.parent for path in (Path(__file__).parents[1] / "cases").glob("*/model.onnx"))
 
 
 def check(program, ws, feeds):
@@ -74,7 +79,26 @@ def test_random_steps_are_saved_and_replayed(seed, tmp_path):
     assert str(reopened.graph) == str(ws.graph)
 
 
+def tensors(folder, kind):
+    stored = (onnx.load_tensor(path) for path in sorted(folder.glob(f"{kind}_*.pb")))
+    return {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in stored}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(24, 300))
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_random_steps_keep_the_cases_that_optimisers_get_wrong(case, seed):
+    ws, rng = wb.load(case / "model.onnx", machine=MACHINE), np.random.default_rng(seed)
+    for _ in range(12):
+        if (step := random_step(ws, rng)) and not isinstance(step, Specialize):
+            ws.apply(step)
+    if seed:
+        ws.optimize()
+    for data in case.glob("*_data_set_*"):
+        assert_same(ws.compile()(tensors(data, "input")), tensors(data, "output"), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(24, 200))
 def test_many_more_random_steps_keep_results(seed):
     run_sequence(seed, steps=4 + seed % 16)

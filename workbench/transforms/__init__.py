@@ -25,6 +25,7 @@ from workbench.transforms.layout import ChangeLayout, PropagateLayouts
 from workbench.transforms.lifting import LiftEinsum
 from workbench.transforms.loops import Collapse, Interchange, Parallelize, Tile, Unroll, Vectorize
 from workbench.transforms.packing import PackWeights
+from workbench.transforms.panels import PackInKernel
 from workbench.transforms.precision import LowerPrecision, MixPrecisions
 from workbench.transforms.recognize import RecognizeGelu, RecognizeNorm
 from workbench.transforms.repeats import EveryRepeat
@@ -68,6 +69,7 @@ __all__ = [
     "MixPrecisions",
     "NarrowIntegers",
     "NotApplicable",
+    "PackInKernel",
     "PackWeights",
     "Parallelize",
     "PropagateLayouts",

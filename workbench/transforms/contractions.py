@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Self
 
 from workbench.errors import NotApplicable
-from workbench.ir import Int, Node
+from workbench.ir import Int, Node, Sizes
 from workbench.ir.integers import evaluate
 from workbench.ir.types import BOOL, is_narrow
 from workbench.ops import Conv, Einsum, Pointwise, Tensor, Transpose, concat
@@ -21,30 +21,37 @@ _WORTH_REORDERING = 0.7
 _FIRST_SPARE_LETTER = 0x100
 
 
+Path = list[tuple[int, ...]]
+Shapes = tuple[tuple[int, ...], ...]
+
+
 @lru_cache(maxsize=1 << 10)
-def _best_path(subscripts: str, shapes: tuple[tuple[int, ...], ...]) -> tuple[list[tuple[int, ...]], int]:
-    """Which operands to multiply at each step, and the multiplications of all steps."""
+def _best_path(einsum: Einsum, shapes: Shapes) -> Path:
+    """Which operands to multiply at each step. Each result goes to the end of the list."""
     import opt_einsum
 
-    path, _ = opt_einsum.contract_path(subscripts, *shapes, shapes=True, optimize="auto")
-    einsum, count = Einsum(subscripts), 0
+    return list(opt_einsum.contract_path(einsum.subscripts, *shapes, shapes=True, optimize="auto")[0])
+
+
+def _multiplications(einsum: Einsum, shapes: Shapes, path: Path) -> int:
+    count = 0
     terms = [dict(zip(letters, shape, strict=True)) for letters, shape in zip(einsum.operands, shapes, strict=True)]
     for places in path:
         taken = [terms.pop(place) for place in sorted(places, reverse=True)]
         extents = {letter: max(term.get(letter, 1) for term in taken) for term in taken for letter in term}
         count += math.prod(extents.values()) * max(len(taken) - 1, 1)
         terms.append({k: n for k, n in extents.items() if k in einsum.result or any(k in term for term in terms)})
-    return list(path), count
+    return count
 
 
-def typical_shapes(graph: Draft, tensors: Iterable[Tensor]) -> tuple[tuple[int, ...], ...]:
-    return tuple(tuple(max(evaluate(extent, graph.sizes), 1) for extent in tensor.shape) for tensor in tensors)
+def _shapes(tensors: Iterable[Tensor], sizes: Sizes) -> Shapes:
+    return tuple(tuple(max(evaluate(extent, sizes), 1) for extent in tensor.shape) for tensor in tensors)
 
 
 def contract_pairwise(graph: Draft, einsum: Einsum, operands: Sequence[Tensor]) -> Tensor:
     """An einsum as products of two operands each, in the order that is cheapest at the typical sizes."""
     terms = list(zip(einsum.operands, operands, strict=True))
-    for places in _best_path(einsum.subscripts, typical_shapes(graph, operands))[0]:
+    for places in _best_path(einsum, _shapes(operands, graph.sizes)):
         taken = [terms.pop(place) for place in sorted(places, reverse=True)][::-1]
         needed = einsum.result + "".join(letters for letters, _ in terms)
         present = dict.fromkeys("".join(letters for letters, _ in taken))
@@ -65,8 +72,13 @@ class ReorderEinsum(AtNode):
         # In a narrow type, a different intermediate result may overflow.
         if not isinstance(node.op, Einsum) or is_narrow(graph.type(node.outputs[0]).dtype):
             return []
-        before, after = cls(node.name).multiplications(graph)
-        return [cls(node.name)] if after < _WORTH_REORDERING * before else []
+        step = cls(node.name)
+        before, after = step.multiplications(graph, graph.sizes)
+        if after >= _WORTH_REORDERING * before:
+            return []
+        # One program serves all sizes, so the new order must not be much dearer at small or large ones.
+        extremes = (step.multiplications(graph, dict.fromkeys(graph.sizes, size)) for size in (1, 1 << 14))
+        return [step] if all(new <= max(old, before // 16) for old, new in extremes) else []
 
     def chain(self, graph: Draft) -> tuple[list[Node], Einsum, list[Tensor]]:
         """The nodes, and the one einsum that they amount to."""
@@ -92,22 +104,25 @@ class ReorderEinsum(AtNode):
             terms.append((letters, graph.tensor(value)))
         return nodes, Einsum.lettered([letters for letters, _ in terms], last.op.result), [each for _, each in terms]
 
-    def multiplications(self, graph: Draft) -> tuple[int, int]:
-        """As the chain stands, and in the best order."""
+    def multiplications(self, graph: Draft, sizes: Sizes) -> tuple[int, int]:
+        """At `sizes`: as the chain stands, and in the order that is best at the typical sizes."""
         nodes, einsum, operands = self.chain(graph)
         before = sum(
-            math.prod(evaluate(axis.extent, graph.sizes) for axis in node.kernel.all_axes) * (len(node.inputs) - 1)
+            math.prod(evaluate(axis.extent, sizes) for axis in node.kernel.all_axes) * (len(node.inputs) - 1)
             for node in nodes
         )
-        return before, _best_path(einsum.subscripts, typical_shapes(graph, operands))[1] if operands[2:] else before
+        if len(operands) < 3:
+            return before, before
+        path = _best_path(einsum, _shapes(operands, graph.sizes))
+        return before, _multiplications(einsum, _shapes(operands, sizes), path)
 
     def check(self, graph: Draft) -> None:
-        before, after = self.multiplications(graph)
+        before, after = self.multiplications(graph, graph.sizes)
         if after >= before:
             raise NotApplicable(f"no other order of the factors of {self.node} takes fewer flops at the typical sizes")
 
     def describe(self, graph: Draft) -> str:
-        before, after = self.multiplications(graph)
+        before, after = self.multiplications(graph, graph.sizes)
         return (
             f"{self.title()}: {len(self.chain(graph)[2])} factors up to {self.node}, {before / after:.3g}x fewer flops"
         )

@@ -16,6 +16,7 @@ from workbench.transforms.fusion import AbsorbView, FuseElementwise, FuseEpilogu
 from workbench.transforms.integer_products import NarrowIntegers
 from workbench.transforms.layout import PropagateLayouts
 from workbench.transforms.packing import PackWeights
+from workbench.transforms.panels import PackInKernel
 from workbench.transforms.recognize import RecognizeGelu, RecognizeNorm
 from workbench.transforms.scheduling import SetSchedule
 from workbench.transforms.sharing import Recompute
@@ -44,7 +45,7 @@ RECIPES: dict[str, tuple[Transform, ...]] = {
         *ANY_TARGET,
         *_everywhere(NarrowIntegers, FuseElementwise, PackWeights),
         PropagateLayouts(),
-        *_everywhere(TileSweeps, SplitReduction, ShareChunks, LocalBuffer, SetSchedule, ReuseBuffer),
+        *_everywhere(PackInKernel, TileSweeps, SplitReduction, ShareChunks, LocalBuffer, SetSchedule, ReuseBuffer),
     ),
     "reference": ANY_TARGET,
 }

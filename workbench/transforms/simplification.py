@@ -10,6 +10,7 @@ from workbench.ir import Kernel, Node, Operator, Requirement, Scalar
 from workbench.ir.integers import is_nonnegative
 from workbench.ir.primitives import identity_of
 from workbench.ir.scalar import TRUE, const, rewrite
+from workbench.ir.types import is_narrow
 from workbench.ops import Conv, Gather, Pad, Pool, Reshape, Slice, Tensor, Transpose
 from workbench.transforms.base import AtNode, Draft
 from workbench.transforms.fusion import paired
@@ -26,7 +27,9 @@ def _undone(node: Scalar) -> Scalar:
         return node
     middle, start = node.args[0].dtype, node.args[0].args[0]
     # NumPy counts int64 to float64 as safe, though it rounds.
-    holds = np.can_cast(start.dtype, middle, "safe") and middle.itemsize > start.dtype.itemsize
+    holds = (
+        np.can_cast(start.dtype, middle, "safe") and middle.itemsize > start.dtype.itemsize and not is_narrow(middle)
+    )
     return start if start.dtype == node.dtype and (node.op != "cast" or holds) else node
 
 
