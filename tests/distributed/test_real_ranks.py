@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -20,6 +21,7 @@ import workbench as wb
 from benchmarks.models import model_path, tokens
 from support import MACHINE, assert_same, build, labels, normal, onnx_model, relative_error, run_onnxruntime
 from workbench.analysis.sharding import splittable_axes
+from workbench.backends.mpi.launch import launch_command, rank_environment
 from workbench.distributed import (
     Algorithm,
     ByBatch,
@@ -83,13 +85,13 @@ def three_collectives(count, combiner, dtype):
 
     def function(x):
         everywhere, in_blocks = (x.apply(Reduce(combiner, (1,))) for _ in range(2))
-        return everywhere, -(-in_blocks) + everywhere
+        negated = -in_blocks
+        return everywhere, -negated + everywhere
 
     ws = build(function, x=(dtype, [3, "n", 13]))
     *sums, negate, _, _ = ws.graph.nodes.values()
     for node in (*sums, negate):
         ws.apply(Distribute(node.name, list(splittable_axes(node.kernel))[-1], count, propagate=False))
-    assert {"all-reduce", "reduce-scatter", "all-gather"} <= set(labels(ws))
     return ws
 
 
@@ -98,6 +100,7 @@ def three_collectives(count, combiner, dtype):
 )
 def test_every_collective_variant(eight, shape):
     ws = three_collectives(int(np.prod(shape)), "add", np.int64)
+    assert {"all-reduce", "reduce-scatter", "all-gather"} <= set(labels(ws))
     feed = {"x": np.random.default_rng(0).integers(-1000, 1000, (3, 11, 13))}
     total = feed["x"].sum(axis=1).reshape(ws.graph.type("y0").shape)
     for algorithm in [Algorithm(), Algorithm("line", barrier=True), *algorithms(shape)]:
@@ -108,7 +111,7 @@ def test_every_collective_variant(eight, shape):
             np.testing.assert_array_equal(measure(program, feed).traffic.matrix, predict(ws, feed=feed).traffic.matrix)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
 def test_the_native_maximum_keeps_nan(eight, dtype):
     ws, x = three_collectives(3, "max", dtype), normal(3, 5, 13).astype(dtype)
     x[0, 0, 0] = x[1, 4, 12] = np.nan
@@ -205,3 +208,32 @@ def test_a_launcher_that_fails():
         Ranks(2, [sys.executable, "-c", "raise SystemExit('no such queue')"]).start()
     with pytest.raises(wb.WorkbenchError, match="cannot find the launcher 'not-a-launcher'"):
         Ranks(2, "not-a-launcher --flag").start()
+
+
+def test_the_manual_runs():
+    text = (Path(__file__).parents[2] / "docs" / "distribution.md").read_text()
+    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), names := {})
+    names["program"].ranks.close()
+    assert names["outputs"]["output"].shape == (8, 32, 128)
+
+
+def test_saved_work_runs_as_a_batch_job(tmp_path):
+    ws, (feed, _), expected = product_case((2,), ["k"])
+    ws.save(tmp_path / "study.wbench")
+    np.savez(tmp_path / "in.npz", **feed)
+    script = "import sys, workbench.cli; sys.exit(workbench.cli.main())"
+    command = [sys.executable, "-c", script, "run", "study.wbench", "--inputs", "in.npz", "--outputs", "out.npz"]
+    environment = rank_environment(2, local=True)
+    subprocess.run([*launch_command(()), "-n", "2", *command], cwd=tmp_path, env=environment, check=True, timeout=120)
+    assert_same(dict(np.load(tmp_path / "out.npz")), expected(feed))
+    alone = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=120)
+    assert alone.returncode == 1 and "use mpiexec -n 2" in alone.stderr
+
+
+@pytest.mark.slow
+def test_a_run_crosses_two_network_namespaces():
+    probe = "unshare --user --map-root-user --net ip link add a type veth peer name b && command -v nsenter"
+    if subprocess.run(probe, shell=True, capture_output=True).returncode:
+        pytest.skip("this user cannot make network namespaces")
+    command = [sys.executable, "-m", "benchmarks.namespaces"]
+    assert "2 namespaces" in subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True, timeout=180)

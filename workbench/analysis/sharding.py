@@ -23,6 +23,11 @@ class Sharding:
     results: tuple[Placement, ...]
 
 
+def block_placement(grid: Grid, along: int, split: Split) -> Placement:
+    """Of the split axis itself, as if it were an array."""
+    return Placement.everywhere(grid).with_state(along, Blocks(0, split.unit))
+
+
 def stages_over(kernel: Kernel, axis: Axis) -> list[Stage]:
     """Those whose work is shared out with the axis."""
     if axis in kernel.axes:

@@ -1,6 +1,7 @@
 """A rank's process: `python -m workbench.distributed.worker SOCKET`, under an MPI launcher."""
 
 import select
+import signal
 import socket
 import statistics
 import sys
@@ -51,7 +52,7 @@ class Worker:
     def run(self, note: Note) -> Note:
         header, buffers = note
         program, sizes = self.programs[header["program"]], header["sizes"]
-        graph, answer = program.graph, {}
+        graph, answer = program.graph, dict[str, Any]()
         inputs = {
             name: data.view(graph.type(name).dtype).reshape(concrete(graph.type(name).shape, sizes))
             for name, data in zip(header.get("inputs", ()), buffers, strict=True)
@@ -126,6 +127,7 @@ def main(address: str) -> None:
     from mpi4py import MPI
 
     world = MPI.COMM_WORLD
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a launcher sends it when another rank has died; it is no fault
     try:
         worker, control = Worker(world), world.Dup()
         if world.rank == 0:
@@ -134,7 +136,7 @@ def main(address: str) -> None:
             write_note(worker.answer(_await_note(control, 0)), partial(control.Send, dest=0))
     except ConnectionError:
         pass
-    except BaseException as error:
+    except Exception as error:
         write_fault(world.rank, error)
         time.sleep(_REPORT_SECONDS)
     world.Abort(1)

@@ -128,7 +128,7 @@ class Placement:
     @property
     def holders(self) -> np.ndarray:
         """Whether each rank has any part in the value."""
-        return ~self.coordinates[[isinstance(state, OnFirst) for state in self.states]].any(axis=0)
+        return self.coordinates[[isinstance(state, OnFirst) for state in self.states]].sum(axis=0) == 0
 
     def box(self, shape: Shape, rank: int) -> tuple[Shape, Shape]:
         """Where one rank's part starts, and its shape."""

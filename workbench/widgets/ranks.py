@@ -68,14 +68,14 @@ def _holdings(held: Holdings) -> Figure:
 @distributed_figure.register
 def _traffic(traffic: Traffic) -> Figure:
     ranks = len(traffic.matrix)
-    firsts = np.arange(0, ranks, together := -(-ranks // _MOST_CELLS))
+    firsts = list(range(0, ranks, together := -(-ranks // _MOST_CELLS)))
     cells = np.add.reduceat(np.add.reduceat(traffic.matrix, firsts, axis=0), firsts, axis=1)
     names = [f"{first}-{min(first + together, ranks) - 1}" if together > 1 else str(first) for first in firsts]
     ticks = np.linspace(0, max(cells.max(), 4), 5).tolist()
     heatmap = {
         "type": "heatmap",
-        "x": firsts.tolist(),
-        "y": firsts.tolist(),
+        "x": firsts,
+        "y": firsts,
         "z": cells.tolist(),
         "hovertext": [
             [f"{source} to {to}: {format_bytes(sent)}" for to, sent in zip(names, row, strict=True)]
@@ -184,7 +184,11 @@ def _schedule(schedule: CollectiveSchedule) -> Figure:
     shown = _spread(len(schedule.steps), max(2, _MOST_ARROWS // max(widest, 1)))
     arrows = [_arrows(schedule, number, positions) | {"visible": number == 0} for number in shown]
     few = schedule.ranks <= _MOST_LABELS
-    ranks = {"type": "scatter", "mode": "markers+text" if few else "markers", "text": list(range(schedule.ranks))}
+    ranks: Figure = {
+        "type": "scatter",
+        "mode": "markers+text" if few else "markers",
+        "text": list(range(schedule.ranks)),
+    }
     ranks |= {"x": positions.real.round(3).tolist(), "y": positions.imag.round(3).tolist()}
     ranks["marker"] = {"size": 20 if few else 4, "color": "rgba(138, 145, 156, 0.35)"}
 

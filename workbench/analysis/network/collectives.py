@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -86,11 +86,11 @@ def _stages(algorithm: Algorithm) -> list[list[Phase]]:
     if algorithm.kind not in ("mesh", "torus"):
         return [[Phase("yxk", "", range(2 if algorithm.pattern == "two-way" else 1))]]
     width = 2 if algorithm.kind == "torus" else 1
-    streams = [("xy", range(width)), ("yx", range(width, 2 * width))][: 1 + algorithm.staged]
+    streams = [("x", "y", range(width)), ("y", "x", range(width, 2 * width))][: 1 + algorithm.staged]
     local = "k" if algorithm.integrated else ""
     stages = [
-        [Phase(first, "", lanes) for (first, _), lanes in streams],
-        [Phase(second + local, first, lanes) for (first, second), lanes in streams],
+        [Phase(first, "", lanes) for first, _, lanes in streams],
+        [Phase(second + local, first, lanes) for first, second, lanes in streams],
     ]
     return stages if algorithm.integrated else [*stages, [Phase("k", "yx", range(width * len(streams)))]]
 
@@ -170,8 +170,10 @@ class CollectiveSchedule(Drawn):
         steps = []
         for parts in itertools.zip_longest(*flows):
             joined = np.concatenate([part for part in parts if part is not None], axis=1)
-            step = Step(*joined[:, joined[2] > 0], combine=combine, stage=number)
-            steps.append(replace(step, sources=step.destinations, destinations=step.sources) if combine else step)
+            sources, destinations, sizes, bundles = joined[:, joined[2] > 0]
+            if combine:
+                sources, destinations = destinations, sources
+            steps.append(Step(sources, destinations, sizes, bundles, combine, number))
         return steps[::-1] if combine else steps
 
     def _slices(self, bundle: int) -> tuple[slice, ...]:

@@ -42,7 +42,7 @@ class Note(NamedTuple):
     buffers: Sequence[np.ndarray] = ()
 
 
-def write_note(note: Note, write: Callable[[np.ndarray], object]) -> None:
+def write_note(note: Note, write: Callable[[Any], object]) -> None:
     parts = [np.frombuffer(json.dumps(note.header).encode(), np.uint8), *note.buffers]
     lengths = np.array([part.nbytes for part in parts], np.int64)
     for part in (np.array([len(parts)], np.int64), lengths, *parts):
@@ -51,7 +51,8 @@ def write_note(note: Note, write: Callable[[np.ndarray], object]) -> None:
 
 def read_note(fill: Callable[[np.ndarray], object]) -> Note:
     def read(count: int, dtype: type) -> np.ndarray:
-        fill(array := np.empty(count, dtype))
+        array: np.ndarray = np.empty(count, dtype)
+        fill(array)
         return array
 
     header, *buffers = (read(length, np.uint8) for length in read(read(1, np.int64)[0], np.int64))

@@ -133,7 +133,9 @@ def _collective(op: Collective, wire: Wire, sizes: Sizes, shape: tuple[int, ...]
     arranged, back = [shape[dimension] for dimension in order], np.argsort(order).tolist()
 
     def native(held: np.ndarray) -> np.ndarray:
-        return wire.reduce(group, held, combiner, cut and counts) if combiner else wire.all_gather(group, held, counts)
+        if combiner:
+            return wire.reduce(group, held, combiner, counts if cut else None)
+        return wire.all_gather(group, held, counts)
 
     def scheduled(held: np.ndarray) -> np.ndarray:
         buffer = np.empty(schedule.bounds[-1], held.dtype)

@@ -53,7 +53,7 @@ def require_mpi() -> None:
         raise CompileError("running on ranks needs MPI: pip install 'dataflow-workbench[mpi]'")
 
 
-def _command(launcher: tuple[str, ...]) -> list[str]:
+def launch_command(launcher: tuple[str, ...]) -> list[str]:
     require_mpi()
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     # MPICH's forking launcher opens no port, which its usual one does on every interface.
@@ -63,7 +63,7 @@ def _command(launcher: tuple[str, ...]) -> list[str]:
     raise CompileError(f"cannot find the launcher {name!r}")
 
 
-def _environment(count: int, *, local: bool) -> dict[str, str]:
+def rank_environment(count: int, *, local: bool) -> dict[str, str]:
     home = str(Path(__file__).parents[3])
     environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ, **(_ONE_MACHINE if local else {})}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [home, os.environ.get("PYTHONPATH")]))
@@ -95,7 +95,7 @@ class Job:
     """One launch of `count` ranks that run `python -m module SOCKET`. After any failure it is over."""
 
     def __init__(self, module: str, count: int, launcher: tuple[str, ...]) -> None:
-        command = [*_command(launcher), "-n", str(count), sys.executable, "-P", "-m", module]
+        command = [*launch_command(launcher), "-n", str(count), sys.executable, "-P", "-m", module]
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts as long as the job)
         self._reported = 0  # how much of the log belongs to calls that succeeded
         # Only this user can enter the folder, and it is gone once the first rank has connected.
@@ -107,7 +107,7 @@ class Job:
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
-                env=_environment(count, local=not launcher),
+                env=rank_environment(count, local=not launcher),
                 start_new_session=True,
             )
             self.end = weakref.finalize(self, _end, self.process, listener, os.getpid())

@@ -131,8 +131,8 @@ class Plan:
         return [node for node in self.graph.nodes.values() if self._states(node, along)]
 
     def _pieces(self, node: Node, splits: Splits) -> list[tuple[Node, Splits]]:
-        axes = [split and splittable_axes(node.kernel)[split.axis] for split in splits]
-        reductions = [axis and reduction_over(node.kernel, axis) for axis in axes]
+        axes = [splittable_axes(node.kernel)[split.axis] if split else None for split in splits]
+        reductions = [reduction_over(node.kernel, axis) if axis else None for axis in axes]
         reduction = next(filter(None, reductions), None)
         if reduction is None or [store.value for store in node.kernel.stages[0].stores] == [reduction]:
             return [(node, splits)]

@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 
@@ -11,38 +9,13 @@ from workbench.analysis.cost import Cost
 from workbench.analysis.machine import Setting
 from workbench.analysis.network.cluster import Cluster
 from workbench.analysis.network.collectives import Messages, traffic_matrix
+from workbench.analysis.network.costs import Exchange, exchange, shares
 from workbench.analysis.network.records import Report, Timeline, Traffic
-from workbench.analysis.network.traffic import collective_steps, lookup_steps, move_steps
-from workbench.analysis.sharding import splittable_axes
-from workbench.ir import Graph, Node, Sizes
-from workbench.ir.placement import Grid, groups
-from workbench.ops.communication import Collective, Communication, Lookup, Move, Sharded
+from workbench.ir import Graph, Node
+from workbench.ir.placement import groups
+from workbench.ops.communication import Collective, Communication, Lookup
 from workbench.transforms.distribution.plan import connected
-from workbench.transforms.distribution.ranks import block_placement, rank_graph, seconds_by_node, tuned
-
-
-@dataclass(frozen=True)
-class Exchange:
-    """One communication: the bytes of each pair of ranks, and the seconds of each rank once its peers are there."""
-
-    pairs: Messages
-    seconds: np.ndarray
-    exact: bool
-
-
-def _exchange(steps: list[Messages], ranks: int, cluster: Cluster, start: float = 0, *, exact: bool) -> Exchange:
-    return Exchange(
-        Messages.of_matrix(traffic_matrix(steps, ranks)), cluster.advance(np.full(ranks, start), steps), exact
-    )
-
-
-@lru_cache(maxsize=256)
-def _static_exchange(op: Move | Collective, setting: Setting, cluster: Cluster) -> Exchange:
-    ranks = math.prod(op.grid)
-    if isinstance(op, Move):
-        return _exchange(move_steps(op, setting.sizes), ranks, cluster, exact=True)
-    start = cluster.barrier_seconds(op.grid[op.along]) * op.algorithm.barrier
-    return _exchange(collective_steps(op, setting.sizes), ranks, cluster, start, exact=op.algorithm.kind != "native")
+from workbench.transforms.distribution.ranks import rank_graph, seconds_by_node, tuned
 
 
 def lookup_indices(graph: Graph, node: Node) -> str:
@@ -59,12 +32,9 @@ def exchanges(
     """By node. `indices` has the arrays that `lookup_indices` names, where they are known."""
     found = {}
     for name, node in graph.nodes.items():
-        if isinstance(op := node.op, Move | Collective):
-            found[name] = _static_exchange(op, setting, cluster)
-        elif isinstance(op, Lookup):
-            known = indices.get(lookup_indices(graph, node))
-            steps = lookup_steps(op, graph.type(node.inputs[1]).rank, setting.sizes, known)
-            found[name] = _exchange(steps, math.prod(op.grid), cluster, exact=known is not None)
+        known = indices.get(lookup_indices(graph, node)) if isinstance(node.op, Lookup) else None
+        if sent := exchange(node, setting, cluster, known):
+            found[name] = sent
     return found
 
 
@@ -77,17 +47,6 @@ def peers_ready(node: Node, pairs: Messages, clocks: np.ndarray) -> np.ndarray:
     else:
         np.maximum.at(ready, pairs.destinations, clocks[pairs.sources])
     return ready
-
-
-def _shares(node: Node, grid: Grid, sizes: Sizes) -> np.ndarray:
-    """Each rank's work, relative to that of the first, which has the most."""
-    shares = np.ones(math.prod(grid))
-    for along, split in enumerate(node.op.splits if isinstance(node.op, Sharded) else ()):
-        if split:
-            extent = splittable_axes(node.kernel)[split.axis].extent
-            starts, stops = block_placement(grid, along, split).boxes((extent,), sizes)
-            shares *= (stops - starts)[:, 0] / max(stops[0, 0], 1)
-    return shares
 
 
 def predict(graph: Graph, setting: Setting, cluster: Cluster, indices: Mapping[str, np.ndarray] = {}) -> Report:
@@ -103,11 +62,12 @@ def predict(graph: Graph, setting: Setting, cluster: Cluster, indices: Mapping[s
     for place, (name, node) in enumerate(graph.nodes.items()):
         starts[:, place] = clocks
         ready[:, place] = clocks = peers_ready(node, sent[name].pairs, clocks) if name in sent else clocks
-        clocks = clocks + seconds[place] * _shares(node, grid, setting.sizes)
+        parts = shares(node, grid, setting.sizes)
+        clocks = clocks + seconds[place] * (parts / parts[0] if parts[0] else 1)
         ends[:, place] = clocks = clocks + sent[name].seconds if name in sent else clocks
     traffic = Traffic(
         traffic_matrix([each.pairs for each in sent.values()], ranks),
-        {name: int(each.pairs.sizes.sum()) for name, each in sent.items()},
+        {name: each.bytes for name, each in sent.items()},
         all(each.exact for each in sent.values()),
     )
     timeline = Timeline(tuple(graph.nodes), np.array([name in sent for name in graph.nodes], bool), starts, ready, ends)

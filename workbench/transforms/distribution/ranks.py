@@ -8,11 +8,11 @@ from functools import lru_cache
 import numpy as np
 
 from workbench.analysis.machine import Setting
-from workbench.analysis.sharding import splittable_axes, stages_over
+from workbench.analysis.sharding import block_placement, splittable_axes, stages_over
 from workbench.ir import Axis, Buffer, Constant, Graph, GraphBuilder, Int, Kernel, Scalar, Shape, Stage, TensorType
 from workbench.ir.integers import symbols_of
 from workbench.ir.kernel import Operator, loop_over, real_axes
-from workbench.ir.placement import PLACE, REPLICATED, Blocks, Grid, Placement
+from workbench.ir.placement import PLACE, REPLICATED, Grid, Placement
 from workbench.ir.scalar import reduce, rewrite
 from workbench.ir.simplify import simplify, substitute
 from workbench.ir.types import BOOL, concrete
@@ -38,13 +38,8 @@ class Share(Constant):
 
     def array(self) -> np.ndarray:
         starts, shape = (concrete(each, {}) for each in self.box)
-        part = self.whole.array()[(*(slice(s, s + n) for s, n in zip(starts, shape, strict=True)), ...)]
+        part = self.whole.array()[tuple(slice(s, s + n) for s, n in zip(starts, shape, strict=True))]
         return np.array(part, order="C")
-
-
-def block_placement(grid: Grid, along: int, split: Split) -> Placement:
-    """Of the split axis itself, as if it were an array."""
-    return Placement.everywhere(grid).with_state(along, Blocks(0, split.unit))
 
 
 @lru_cache(maxsize=1 << 12)
