@@ -4,7 +4,8 @@ import numpy as np
 import onnx
 import pytest
 
-from support import normal, onnx_model
+import workbench as wb
+from support import assert_same, normal, onnx_model, run_onnxruntime
 from workbench.cli import FIRST_NOTEBOOK, copy_notebooks, main
 
 
@@ -50,6 +51,17 @@ def test_mistakes_get_one_clear_line(model, tmp_path, capsys):
         with pytest.raises(SystemExit):
             main(["optimize", model, *arguments])
         assert complaint in capsys.readouterr().err
+
+
+def test_saved_work_runs(model, tmp_path, capsys):
+    ws, x = wb.load(model), normal(7, 64)
+    ws.optimize("cpu")
+    ws.save(tmp_path / "study.wbench")
+    np.savez(tmp_path / "in.npz", x=x)
+    files = [str(tmp_path / name) for name in ("study.wbench", "in.npz", "out.npz")]
+    assert main(["run", files[0], "--inputs", files[1], "--outputs", files[2]]) == 0
+    assert capsys.readouterr().out == "y: float32[7, 32]\n"
+    assert_same(dict(np.load(files[2])), run_onnxruntime(model, {"x": x}))
 
 
 def test_lab_never_overwrites_an_edited_notebook(tmp_path):

@@ -1,4 +1,4 @@
-"""The command line: `workbench optimize` and `workbench lab`."""
+"""The command line: `workbench optimize`, `workbench run` and `workbench lab`."""
 
 import argparse
 import os
@@ -12,8 +12,11 @@ import numpy as np
 
 from workbench.backends.profile import Profile
 from workbench.backends.program import find_sizes, take_inputs
+from workbench.backends.targets import TARGETS
 from workbench.errors import InputError, WorkbenchError
 from workbench.loading import load
+from workbench.saving.files import replacing
+from workbench.transforms.distribution import grid_of
 from workbench.units import format_bytes, format_flops, format_seconds
 from workbench.workspace import Workspace
 
@@ -46,6 +49,13 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--inputs", metavar="FEED.npz", help="arrays by input name (default: made up)")
     command.add_argument("--report", type=_new_file, metavar="OUT.html", help="also write a self-contained report")
     command.add_argument("--threads", type=int, metavar="N", help="default: every available core")
+
+    command = commands.add_parser("run", help="run saved work; under mpiexec, if it is distributed")
+    command.set_defaults(run=run)
+    command.add_argument("study", metavar="STUDY", help="a file from ws.save")
+    command.add_argument("--inputs", metavar="FEED.npz", required=True, help="arrays by input name")
+    command.add_argument("--outputs", type=_new_file, metavar="OUT.npz", help="where to write the outputs")
+    command.add_argument("--threads", type=int, metavar="N", help="for each process")
 
     command = commands.add_parser(
         "lab", help="open the tutorials in JupyterLab", epilog="Other options go to `jupyter lab`.", allow_abbrev=False
@@ -101,6 +111,26 @@ def optimize(options: argparse.Namespace) -> int:
         ws.report(options.report)
         print(f"Report: {options.report}")
     return 0 if verdict.ok else 1
+
+
+def run(options: argparse.Namespace) -> int:
+    ws, feed = Workspace.open(options.study), read_feed(options.inputs)
+    if grid_of(ws.graph):
+        from workbench.distributed.batch import run_batch  # starts MPI
+
+        outputs = run_batch(ws.graph, ws.setting, feed, options.threads)
+    else:
+        outputs = TARGETS["cpu"](ws.graph, ws.setting, options.threads)(feed)
+    if outputs is None:  # on every rank but the first
+        return 0
+    print("\n".join(f"{name}: {array.dtype}{list(array.shape)}" for name, array in outputs.items()))
+    if options.outputs:
+        # numpy.savez would take an output named "file" for its own parameter.
+        with replacing(options.outputs) as file, zipfile.ZipFile(file, "w") as archive:
+            for name, array in outputs.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array, allow_pickle=False)
+    return 0
 
 
 def copy_notebooks(folder: Path) -> None:

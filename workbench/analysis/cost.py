@@ -11,6 +11,7 @@ from workbench.analysis.addressing import loop_axis
 from workbench.analysis.footprint import footprints
 from workbench.analysis.liveness import lifetimes
 from workbench.analysis.machine import Setting, lanes_for
+from workbench.analysis.network.costs import on_ranks
 from workbench.analysis.planner import schedule_cycles, schedule_for
 from workbench.analysis.traffic import TrafficModel
 from workbench.analysis.work import count_depth, count_flops
@@ -136,7 +137,7 @@ def node_cost(graph: GraphView, node: Node, setting: Setting) -> NodeCost:
     weights = tuple(value in graph.constants or value in graph.defaults for value in node.inputs)
     own = _kernel_cost(node.kernel, graph.layouts(node), weights, setting)
     if not node.subgraphs:
-        return own
+        return replace(own, **changes) if (changes := on_ranks(node, setting, own.seconds)) else own
     body = max((_body_cost(each, setting) for each in node.subgraphs.values()), key=lambda cost: cost.seconds)
     trips = _trips(graph, node, setting) if isinstance(node.op, regions.Loop) else 1
     count = evaluate(trips, setting.sizes)
