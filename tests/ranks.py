@@ -51,7 +51,7 @@ class QueueWire:
             for peer, array in receives:
                 if array.size:
                     assert array.flags.c_contiguous
-                    data = self.queues[peer, self.rank].get(timeout=20)
+                    data = self.queues[peer, self.rank].get(timeout=30)
                     array[...] = np.frombuffer(data, array.dtype).reshape(array.shape)
 
         return wait

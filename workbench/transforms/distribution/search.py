@@ -21,6 +21,7 @@ from workbench.transforms.distribution.recipes import ByBatch, ShardEmbedding, S
 from workbench.units import format_bytes
 
 _MOST_FACTORINGS = 3
+_ABOUT_AS_FAST, _CLEARLY_LESS = 1.02, 0.7
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,7 @@ def _ways(graph: Graph, ranks: int) -> Iterator[tuple[Transform, ...]]:
     line = (ranks,)
     yield from [(ByBatch(line),), (TensorParallel(line),), (ShardEmbedding(line),)]
     most_dimensions = max((graph.type(name).rank for name in graph.inputs if name not in graph.defaults), default=0)
-    # In a matrix the rows are the batch; its columns, such as a sequence, are the other way to cut it.
-    yield (Spatial(line, 0, -2 if most_dimensions > 2 else -1),)
+    yield from [(Spatial(line, 0, dimension),) for dimension in range(1 - most_dimensions, 0)]
     factors = [first for first in range(2, ranks) if ranks % first == 0]
     for first in sorted(factors, key=lambda first: abs(math.log(first * first / ranks)))[:_MOST_FACTORINGS]:
         grid = first, ranks // first
@@ -71,7 +71,7 @@ def candidates(graph: Graph, setting: Setting, ranks: int, cluster: Cluster) -> 
 
 
 def best(graph: Graph, setting: Setting, ranks: int, cluster: Cluster) -> Candidate:
-    """The fastest that fits a rank's memory."""
+    """The fastest that fits a rank's memory. Of several that are about as fast, the one that needs clearly less."""
     if not (found := candidates(graph, setting, ranks, cluster)):
         raise NotApplicable("no ready distribution finds anything to split in this graph; try Distribute on a node")
     if not (fitting := [each for each in found if each.report.peak_bytes <= (cluster.memory_bytes or math.inf)]):
@@ -80,7 +80,9 @@ def best(graph: Graph, setting: Setting, ranks: int, cluster: Cluster) -> Candid
             f"no distribution fits {format_bytes(cluster.memory_bytes or 0)} a rank; "
             f"the least, {least.title}, needs {format_bytes(least.report.peak_bytes)}"
         )
-    return fitting[0]
+    fastest = fitting[0].report
+    close = (each for each in fitting if each.report.seconds <= fastest.seconds * _ABOUT_AS_FAST)
+    return next((each for each in close if each.report.peak_bytes < fastest.peak_bytes * _CLEARLY_LESS), fitting[0])
 
 
 # A step is checked, described and applied on one draft, and should search once.
