@@ -8,12 +8,11 @@ from ranks import CASES
 from support import build
 from workbench.distributed import Algorithm, ByBatch, Cluster, collective, holdings, predict, scaling
 from workbench.errors import InputError
-from workbench.widgets.ranks import distributed_figure
 
 
 def drawn(subject):
     """Plotly checks every property."""
-    return Figure(json.loads(json.dumps(distributed_figure(subject), allow_nan=False)))
+    return Figure(json.loads(json.dumps(subject.figure(), allow_nan=False)))
 
 
 @pytest.fixture(scope="module")
@@ -58,4 +57,4 @@ def test_names_stay_text():
     ws = build(lambda **inputs: inputs["<b>x"] + 1.0, **{"<b>x": [4]})
     ws.apply(ByBatch(2))
     for subject in (holdings(ws, "<b>x"), predict(ws)):
-        assert "<b>x" not in json.dumps(distributed_figure(subject))
+        assert "<b>x" not in json.dumps(subject.figure())

@@ -13,6 +13,7 @@ from workbench.transforms.suggestions import Suggestion
 from workbench.widgets import plots
 from workbench.widgets.changes import changes_of
 from workbench.widgets.markup import render
+from workbench.widgets.ranks import distributed_figure as distributed_figure
 from workbench.workspace import Workspace
 
 profile_figure = plots.profile_figure

@@ -10,9 +10,9 @@ import numpy as np
 from workbench.analysis.network.collectives import CollectiveSchedule
 from workbench.analysis.network.records import Holdings, Report, Scaling, Timeline, Traffic
 from workbench.units import counted, format_bytes, format_seconds
-from workbench.widgets.plots import _BLUE, _GREY, _ORANGE, Figure, _axis, _figure, _linear_axis, _log_axis, _text
+from workbench.widgets.axes import BLUE, GREY, ORANGE, Figure, axis, figure_of, linear_axis, log_axis, plot_text
 
-_COLOURS = {"compute": _BLUE, "communication": _ORANGE, "waiting": _GREY}
+_COLOURS = {"compute": BLUE, "communication": ORANGE, "waiting": GREY}
 _FILLS = ("43, 140, 203", "230, 159, 0", "0, 158, 115", "204, 121, 167", "213, 94, 0", "86, 180, 233")
 # Beyond these a picture says no more, and only makes a notebook heavy.
 _MOST_CELLS, _MOST_ROWS, _MOST_ARROWS, _MOST_LABELS = 64, 16, 10_000, 64
@@ -24,7 +24,7 @@ def distributed_figure(subject: object) -> Figure:
 
 
 def _title(text: str) -> dict[str, Any]:
-    return {"text": _text(text), "x": 0, "xref": "paper", "font": {"size": 13}}
+    return {"text": plot_text(text), "x": 0, "xref": "paper", "font": {"size": 13}}
 
 
 def _spread(count: int, most: int) -> list[int]:
@@ -33,7 +33,7 @@ def _spread(count: int, most: int) -> list[int]:
 
 
 def _rank_axis(title: str, count: int, **settings: Any) -> dict[str, Any]:
-    return _axis(title, dtick=2 ** max(0, math.ceil(math.log2(count / 16))), showgrid=False, **settings)
+    return axis(title, dtick=2 ** max(0, math.ceil(math.log2(count / 16))), showgrid=False, **settings)
 
 
 @distributed_figure.register
@@ -48,7 +48,7 @@ def _holdings(held: Holdings) -> Figure:
             sharers.setdefault(tuple(int(edge) for span in spans for edge in span), []).append(rank)
     shapes = [
         {"type": "rect", "y0": top, "y1": bottom, "x0": left, "x1": right, "layer": "below"}
-        | {"fillcolor": f"rgba({_FILLS[place % len(_FILLS)]}, 0.35)", "line": {"width": 1, "color": _GREY}}
+        | {"fillcolor": f"rgba({_FILLS[place % len(_FILLS)]}, 0.35)", "line": {"width": 1, "color": GREY}}
         for place, (top, bottom, left, right) in enumerate(sharers)
     ]
     names = [", ".join(map(str, ranks[:6])) + "…" * (len(ranks) > 6) for ranks in sharers.values()]
@@ -60,9 +60,11 @@ def _holdings(held: Holdings) -> Figure:
         "text": [f"rank{'s' * (len(ranks) > 1)} {name}" for name, ranks in zip(names, sharers.values(), strict=True)],
         "hovertext": [f"{name}: {held.part(ranks[0])}" for name, ranks in zip(names, sharers.values(), strict=True)],
     }
-    x, y = (_axis(f"dimension {d}", showgrid=False, visible=d is not None) for d in (across, down))
+    x, y = (axis(f"dimension {d}", showgrid=False, visible=d is not None) for d in (across, down))
     title = _title(f"{held.value}: {held.placement}")
-    return _figure([labels], x, y | {"autorange": "reversed"}, shapes=shapes, title=title, showlegend=False, height=360)
+    return figure_of(
+        [labels], x, y | {"autorange": "reversed"}, shapes=shapes, title=title, showlegend=False, height=360
+    )
 
 
 @distributed_figure.register
@@ -90,7 +92,7 @@ def _traffic(traffic: Traffic) -> Figure:
     }
     x = _rank_axis("to rank", ranks, constrain="domain")
     y = _rank_axis("from rank", ranks, autorange="reversed", scaleanchor="x", constrain="domain")
-    return _figure([heatmap], x, y, title=_title(repr(traffic)), showlegend=False, height=400)
+    return figure_of([heatmap], x, y, title=_title(repr(traffic)), showlegend=False, height=400)
 
 
 @distributed_figure.register
@@ -106,7 +108,8 @@ def _timeline(timeline: Timeline) -> Figure:
         rows, nodes = np.nonzero(counts & (ends > starts)[ranks])
         begins, lengths = (each[ranks][rows, nodes].round(8).tolist() for each in (starts, ends - starts))
         notes = [
-            f"{_text(timeline.nodes[n])}<br>{kind}, {format_seconds(s)}" for n, s in zip(nodes, lengths, strict=True)
+            f"{plot_text(timeline.nodes[n])}<br>{kind}, {format_seconds(s)}"
+            for n, s in zip(nodes, lengths, strict=True)
         ]
         bars = {
             "type": "bar",
@@ -116,9 +119,9 @@ def _timeline(timeline: Timeline) -> Figure:
         }
         traces.append(bars | {"y": rows.tolist(), "base": begins, "x": lengths, "hovertext": notes})
     names = [f"rank {rank}" for rank in ranks]
-    y = _axis("", tickvals=list(range(len(ranks))), ticktext=names, autorange="reversed", showgrid=False)
-    x = _linear_axis("time", timeline.seconds, format_seconds)
-    return _figure(traces, x, y, barmode="overlay", height=130 + 26 * len(ranks))
+    y = axis("", tickvals=list(range(len(ranks))), ticktext=names, autorange="reversed", showgrid=False)
+    x = linear_axis("time", timeline.seconds, format_seconds)
+    return figure_of(traces, x, y, barmode="overlay", height=130 + 26 * len(ranks))
 
 
 @distributed_figure.register
@@ -139,11 +142,11 @@ def _scaling(scaling: Scaling) -> Figure:
         return line | {"x": ranks, "y": [each or None for each in seconds], "hovertext": notes}
 
     traces = [curve("predicted", [reports[n].seconds for n in ranks], "#009e73")]
-    traces.append(curve("ideal", [reports[ranks[0]].seconds * ranks[0] / n for n in ranks], _GREY, "dash"))
+    traces.append(curve("ideal", [reports[ranks[0]].seconds * ranks[0] / n for n in ranks], GREY, "dash"))
     for kind in ("compute", "communication"):
         traces.append(curve(kind, [float(reports[n].timeline.spent[kind].max()) for n in ranks], _COLOURS[kind], "dot"))
-    y = _log_axis("time", [each for trace in traces for each in trace["y"] if each], format_seconds)
-    return _figure(traces, _axis("ranks", type="log", tickvals=ranks), y, height=380)
+    y = log_axis("time", [each for trace in traces for each in trace["y"] if each], format_seconds)
+    return figure_of(traces, axis("ranks", type="log", tickvals=ranks), y, height=380)
 
 
 def _positions(schedule: CollectiveSchedule) -> np.ndarray:
@@ -171,7 +174,7 @@ def _arrows(schedule: CollectiveSchedule, number: int, positions: np.ndarray) ->
         "name": verb,
         "x": [value for arrow in points for value in (*(point.real for point in arrow), None)],
         "y": [value for arrow in points for value in (*(point.imag for point in arrow), None)],
-        "line": {"color": _ORANGE if step.combine else _BLUE, "width": 1.5, "shape": "spline"},
+        "line": {"color": ORANGE if step.combine else BLUE, "width": 1.5, "shape": "spline"},
         "marker": {"symbol": "arrow", "angleref": "previous", "size": [0, 0, 10, 0] * len(points)},
         "hovertext": [f"{a} to {b}: {verb} {format_bytes(size)}" for a, b, size in notes for _ in range(4)],
     }
@@ -200,10 +203,10 @@ def _schedule(schedule: CollectiveSchedule) -> Figure:
         return {"label": label, "method": "restyle", "args": [{"visible": [True, *(each == number for each in shown)]}]}
 
     slider = {"steps": list(map(stop, shown)), "font": {"color": "rgba(0, 0, 0, 0)", "size": 1}, "pad": {"b": 10}}
-    slider["currentvalue"] = {"prefix": "step ", "font": {"color": _GREY, "size": 13}}
+    slider["currentvalue"] = {"prefix": "step ", "font": {"color": GREY, "size": 13}}
     low, high = (complex(pick(positions.real), pick(positions.imag)) for pick in (np.min, np.max))
     room = 0.3 + 0.1 * abs(high - low)
     x = {"visible": False, "range": [low.real - room, high.real + room]}
     y = {"visible": False, "range": [high.imag + room, low.imag - room], "scaleanchor": "x"}
     title = _title(repr(schedule).strip("<>"))
-    return _figure([ranks, *arrows], x, y, sliders=[slider], title=title, showlegend=False, height=480)
+    return figure_of([ranks, *arrows], x, y, sliders=[slider], title=title, showlegend=False, height=480)
