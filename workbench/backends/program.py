@@ -142,7 +142,7 @@ class Program:
     def __call__(self, feed: Feed) -> Arrays:
         try:
             return self.run(take_inputs(self.graph, feed))
-        except MemoryError as error:
+        except (MemoryError, OverflowError) as error:
             raise InputError(f"these inputs need more memory than there is: {error}") from error
 
     def __repr__(self) -> str:

@@ -92,6 +92,9 @@ class GraphBuilder(GraphView):
         self.values[name] = Value(constant.type, layout)
         return name
 
+    def _conditions(self) -> Iterable[Requirement]:
+        return self.requirements.values()
+
     def require(self, requirement: Requirement) -> None:
         if requirement.proved:
             return
@@ -229,13 +232,7 @@ class GraphBuilder(GraphView):
             for name, value in self.values.items()
             if name in self._producers or self.is_used(name) or name in self.inputs
         }
-        in_scope = set(self.sizes_in_scope())
-        computed = self._symbol_names.union(symbol.name for symbol in self._source.binders)
-        requirements = tuple(
-            each
-            for each in self.requirements.values()
-            if not any(symbol.name in computed for symbol in each.symbols - in_scope)  # its binder was dead code
-        )
+        requirements = tuple(self.requirements.values())
         same_interface = (tuple(self.inputs), tuple(self.outputs)) == (self._source.inputs, self._source.outputs)
         return Graph(
             tuple(self.inputs),

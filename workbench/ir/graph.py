@@ -115,7 +115,12 @@ class GraphView:
             return True
         if not self.binders or (source := self.producer(value)) is None or not source.binds:
             return False
-        return any(not node.symbols.isdisjoint(source.binds) for node in self.nodes.values() if node is not source)
+        # Fusion can leave a requirement as the only user of a size, and the fused kernel still relies on it.
+        users: tuple[Requirement | Node, ...] = (*self._conditions(), *(node for node in self.nodes.values() if node is not source))
+        return any(not user.symbols.isdisjoint(source.binds) for user in users)
+
+    def _conditions(self) -> Iterable[Requirement]:
+        raise NotImplementedError
 
     def sources(self, node: Node) -> list[str]:
         """The nodes that must run before this one: those that produce its inputs, and those that bind its sizes."""
@@ -185,6 +190,9 @@ class Graph(GraphView):
         for node in self.nodes.values():
             for body in node.subgraphs.values():
                 yield from body.with_subgraphs()
+
+    def _conditions(self) -> Iterable[Requirement]:
+        return self.requirements
 
     @cached_property
     def _input_requirements(self) -> list[Requirement]:

@@ -93,3 +93,11 @@ def test_inputs_cannot_be_made_up_for_a_sequence():
     ws = wb.load(onnx_model("g (seq(float[n]) s) => (int64 n) { n = SequenceLength(s) }"), machine=MACHINE)
     with pytest.raises(wb.WorkbenchError, match="give inputs of your own"):
         ws.example_inputs()
+
+
+@pytest.mark.parametrize("pattern", ["[[:alpha:]]+", r"\pL+"])
+def test_a_pattern_that_python_would_read_differently_is_refused(pattern):
+    model = onnx_model('g (string[n] x) => (bool[n] y) { y = RegexFullMatch<pattern = "">(x) }')
+    model.graph.node[0].attribute[0].s = pattern.encode()
+    with pytest.raises(wb.WorkbenchError, match="the pattern"):
+        wb.load(model, machine=MACHINE).compile("reference")({"x": WORDS})

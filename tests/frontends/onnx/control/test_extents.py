@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from support import MACHINE, labels, normal, onnx_model
+from support import MACHINE, assert_same, labels, normal, onnx_model, run_onnxruntime
 
 HUGE = np.iinfo(np.int64).max
 
@@ -152,3 +152,29 @@ def test_an_input_without_a_declared_shape_takes_any_rank(agrees):
         info.type.tensor_type.ClearField("shape")
     program = agrees(model, {"x": normal(4)}, {"x": normal(2, 3, 4)})
     assert program({"x": [0, 0]})["y"].tolist() == [0.5, 0.5]
+
+
+def test_extents_that_must_agree_are_still_compared_after_fusion(agrees):
+    model = onnx_model("""g (int64 a, int64 b) => (int64[k] y) {
+        zero = Constant<value_int = 0>()
+        one = Constant<value_int = 1>()
+        first = Range(zero, a, one)
+        second = Range(zero, b, one)
+        y = Add(first, second)
+    }""")
+    program = agrees(model, {"a": 3, "b": 3}, {"a": 3, "b": 1}, {"a": 1, "b": 3})
+    with pytest.raises(wb.WorkbenchError, match="do not broadcast"):
+        program({"a": 3, "b": 2})
+
+
+@pytest.mark.parametrize("name", ["range", "reshape", "slice", "nonzero", "unique axis = 0", "suppression 0"])
+def test_computed_extents_survive_saving_and_export(name, tmp_path):
+    text, feeds = ONE_PROGRAM[name]
+    ws = wb.load(model := onnx_model(f"g {text}"), machine=MACHINE)
+    ws.optimize("cpu")
+    ws.save(tmp_path / "saved.wbench")
+    ws.export(tmp_path / "exported.onnx")
+    for again in (wb.open(tmp_path / "saved.wbench"), wb.load(tmp_path / "exported.onnx", machine=MACHINE)):
+        for feed in feeds[:3]:
+            expected = run_onnxruntime(model, {name: np.asarray(each) for name, each in feed.items()})
+            assert_same(again.compile("reference")(feed), expected)

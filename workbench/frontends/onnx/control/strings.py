@@ -68,6 +68,8 @@ def string_concat(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 @interprets("RegexFullMatch")
 def regex_full_match(x: np.ndarray, *, pattern: str = "") -> np.ndarray:
+    if re.search(r"\[:\^?[a-z]+:\]", pattern):  # Python would take its letters for a set
+        raise ValueError(f"the pattern {pattern!r} has a POSIX class, which is not supported")
     try:
         compiled = re.compile(pattern, re.ASCII)  # as in RE2, whose \w and \d are ASCII
     except re.error as error:
