@@ -17,7 +17,7 @@ NOTES = {
     "or is combined with a dilation.",
     "DFT": "Quadratic in a length that is symbolic, and in its prime factors above 32.",
     "DequantizePacked": "Refuses the IQ1, IQ2 and IQ3 formats, which need codebooks.",
-    "Det": "Matrices of up to 256 rows; compiled again for each number of rows.",
+    "Det": "Matrices of up to 256 rows. A symbolic number of rows is compiled for each value.",
     "Dropout": "The identity, unless `training_mode` is true.",
     "Hardmax": "Flattens from `axis` on before opset 13.",
     "LogSoftmax": "Flattens from `axis` on before opset 13.",
@@ -68,8 +68,8 @@ assert result.indices.tolist() == [1, 2]
 - Sums, products of matrices, norms and activations of float16 and bfloat16 compute in float32 and round once.
 - Products of quantised tensors are exact, in int32.
 - Random operators hash a seed and each element's position, so a node draws the same numbers on every target and at
-  every thread count. It also draws them again on every run, and on every trip of a `Loop`: feed fresh noise as an
-  input. Nodes without a `seed` are independent of each other.
+  every thread count. Each trip of a loop draws afresh, and nodes without a `seed` are independent of each other. But
+  every run of a program repeats the same numbers: where runs must differ, feed the noise as an input.
 
 ## Operators
 
