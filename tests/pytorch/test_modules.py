@@ -7,6 +7,7 @@ import pytest
 
 import workbench as wb
 from support import MACHINE, normal, onnx_model, relative_error
+from workbench.distributed import ByBatch
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("onnxscript")
@@ -244,6 +245,40 @@ def test_frozen_weights_are_constants():
     ws.optimize("cpu")
     assert ws.graph.inputs == ("input",)
     close(ws.compile(threads=1)({"input": x})["output"], module(x))
+
+
+def test_sizes_that_would_take_another_branch_are_refused():
+    module = Calls(lambda self, x: x * 2 if x.shape[1] % 2 == 0 and x.shape[1] > 3 else x)
+    ours = wb.from_torch(module, torch.ones(2, 6), dynamic={"x.0": {1: "n"}}, machine=MACHINE).to_torch()
+    close(ours(torch.ones(2, 4)), module(torch.ones(2, 4)))
+    for columns in (2, 7):
+        with pytest.raises(wb.WorkbenchError, match=r"test_modules\.py:\d+ takes another branch"):
+            ours(torch.ones(2, columns))
+
+
+def test_a_recurrent_layer():
+    module, x = Calls(lambda self, x: self.lstm(x)[0], lstm=nn.LSTM(4, 5, batch_first=True)), torch.randn(2, 6, 4)
+    assert_gradients_match_autograd(module, [x], wb.from_torch(module, x, machine=MACHINE))
+
+
+def test_a_step_sharded_by_batch_on_two_ranks_gives_the_same_gradients():
+    pytest.importorskip("mpi4py")
+    module = Calls(lambda self, x, labels: functional.cross_entropy(self.net(x), labels), net=classifier())
+    x, labels, batch = torch.randn(41, 6), torch.randint(0, 3, (41,)), {0: "batch"}
+    ws = wb.from_torch(module, (x, labels), dynamic={"x.0": batch, "x.1": batch}, machine=MACHINE)
+    step = ws.gradient(wrt=[name for name, _ in module.named_parameters()])
+    step.apply(ByBatch(2))
+    program = step.compile("mpi", threads=1)
+    optimizer = torch.optim.SGD(module.parameters(), 0.5)
+    for _ in range(2):
+        optimizer.zero_grad()
+        (loss := module(x, labels)).backward()
+        found = program({"x.0": x, "x.1": labels, **dict(module.named_parameters())})
+        close(found["output"], loss)
+        for name, weight in module.named_parameters():
+            close(found[f"{name}_grad"], weight.grad)
+        optimizer.step()
+    assert "allreduce" in program.source.lower().replace("_", "")
 
 
 def test_refusals():

@@ -18,7 +18,7 @@ from workbench.ops import BatchNorm
 from workbench.pytorch.passes import Passes
 from workbench.pytorch.signature import ModuleSignature, unflatten
 from workbench.transforms.gradients.reverse import check_precision
-from workbench.transforms.gradients.seeding import SEED, is_random, with_seed
+from workbench.transforms.gradients.seeding import SEED, repeats_its_numbers, with_seed
 from workbench.transforms.gradients.weights import as_parameters
 from workbench.workspace import Workspace
 
@@ -81,7 +81,7 @@ def _prepared(ws: Workspace, weights: Sequence[str]) -> Graph:
     for name in weights:
         if name not in known or not is_float(known[name].type.dtype):
             raise InputError(f"there is no floating-point weight {name!r}{close_match(name, known)}")
-    if is_random(first) and ws.graph is not first:
+    if repeats_its_numbers(first) and ws.graph is not first:
         raise NotApplicable("the graph's random numbers can be drawn afresh only from its first version: checkout(0)")
     return with_seed(as_parameters(ws.graph, weights, first))
 
@@ -110,14 +110,15 @@ class CompiledModule(torch.nn.Module):
 
     def _hold(self, name: str, tensor: torch.Tensor, trained: bool) -> None:
         """Under its dotted name, so that `state_dict` has the keys of the original's."""
-        owner, path = self, []
+        owner: torch.nn.Module = self
+        path: list[str] = []
         *parents, last = (part or "_" for part in name.split("."))
         for part in parents:
             while hasattr(owner, part) and part not in owner._modules:
                 part += "_"
             if part not in owner._modules:
                 owner.add_module(part, torch.nn.Module())
-            owner, path = owner.get_submodule(part), [*path, part]  # type: ignore[assignment]
+            owner, path = owner.get_submodule(part), [*path, part]
         while hasattr(owner, last):
             last += "_"
         setattr(owner, last, torch.nn.Parameter(tensor) if trained else torch.nn.Buffer(tensor))

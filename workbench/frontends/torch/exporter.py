@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
 
 import onnx_ir
 import torch
@@ -14,8 +13,9 @@ import torch
 from workbench.errors import ModelError, WorkbenchError
 from workbench.frontends.onnx import import_model
 from workbench.frontends.torch.arrays import to_array
+from workbench.frontends.torch.guards import size_requirements
 from workbench.frontends.torch.training import KeepTraining, restore_attention_dropout
-from workbench.ir import Graph, GraphBuilder, Stored
+from workbench.ir import Graph, GraphBuilder, Requirement, Stored
 from workbench.ir.kernel import unused_names
 
 Tensors = dict[str, torch.Tensor]
@@ -32,7 +32,7 @@ class Exported:
 
 
 class _Flat(torch.nn.Module):
-    """Takes and gives plain tensors. The exporter drops writes, so all that may have been written to is returned too."""
+    """Takes and gives plain tensors. The exporter drops writes, so all that could be written to is returned too."""
 
     def __init__(self, module: torch.nn.Module, call: Callable[[Tensors], Tensors], names: list[str], frozen: bool):
         super().__init__()
@@ -62,14 +62,16 @@ def _quietly() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _export(flat: _Flat, inputs: Tensors, dynamic: Dynamic) -> onnx_ir.Model:
+def _export(flat: _Flat, inputs: Tensors, dynamic: Dynamic) -> tuple[onnx_ir.Model, list[Requirement]]:
     shapes = tuple(dict.fromkeys(dynamic.get(name, ()), torch.export.Dim.DYNAMIC) for name in inputs)
     # Copies, as tracing takes tensors that share memory to be one input.
     examples = tuple(each.detach().clone(memory_format=torch.contiguous_format) for each in inputs.values())
+    # Otherwise an example with a batch of 1 would fix that size.
+    any_size = torch.fx.experimental._config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
     try:
-        # Otherwise an example with a batch of 1 would fix that size.
-        with _quietly(), torch.enable_grad(), torch.fx.experimental._config.patch(backed_size_oblivious=True):
+        with _quietly(), torch.enable_grad(), any_size:
             traced = torch.export.export(flat, examples, dynamic_shapes=(shapes,) if dynamic else None, strict=False)
+            assumed = list(size_requirements(traced, [dynamic.get(name, {}) for name in inputs]))
             program = torch.onnx.export(traced, dynamo=True, optimize=False, verbose=False)
     except WorkbenchError as error:
         raise ModelError(f"the module cannot be imported: {error}") from None
@@ -80,7 +82,7 @@ def _export(flat: _Flat, inputs: Tensors, dynamic: Dynamic) -> onnx_ir.Model:
         reason = " ".join(str(cause).strip().splitlines()[:3])
         raise ModelError(f"PyTorch cannot export the module: {type(cause).__name__}: {reason}") from error
     assert program is not None
-    return program.model
+    return program.model, assumed
 
 
 def _source(value: onnx_ir.Value) -> onnx_ir.Value:
@@ -121,7 +123,7 @@ def import_module(
 ) -> Exported:
     """Trace `call`, which runs `module` on named tensors. Weights that require a gradient become parameters."""
     flat = _Flat(module, call, list(inputs), frozen)
-    model = _export(flat, inputs, dynamic)
+    model, assumed = _export(flat, inputs, dynamic)
     graph, results = model.graph, flat.results()
     restore_attention_dropout(graph)
     weights, buffers = _weights(graph, module), dict(module.named_buffers())
@@ -144,13 +146,15 @@ def import_module(
     graph.outputs.extend(outputs.values())
     _rename(graph, named | outputs)
 
-    state = {name: each for name, each in module.named_parameters() if each.requires_grad and not frozen}
+    state: Tensors = {name: each for name, each in module.named_parameters() if each.requires_grad and not frozen}
     state |= {name: each for name, each in buffers.items() if name in updates}
     for name in state.keys() & weights.keys():
         del graph.initializers[name]
     graph.inputs.extend(weights[name] for name in state if name in weights)
     builder = GraphBuilder(import_model(onnx_ir.to_proto(model))[0])
     builder.prune(list(builder.values))
+    for requirement in assumed:
+        builder.require(requirement)
     defaults = {name: Stored(to_array(name, each).copy()) for name, each in state.items()}
     for name, default in defaults.items():
         if name not in weights:  # the module never uses it

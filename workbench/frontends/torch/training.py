@@ -35,6 +35,10 @@ def _without_slope(x: torch.Tensor) -> torch.Tensor:
     return torch.onnx.ops.symbolic(f"{_DOMAIN}::Detach", [x.detach()], dtype=x.dtype, shape=x.shape, version=1)
 
 
+def _share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.untyped_storage() is second.untyped_storage()
+
+
 def _batch_norm(call: dict[str, Any]) -> torch.Tensor | None:
     if not call["training"]:
         return None
@@ -115,7 +119,7 @@ class KeepTraining(TorchFunctionMode):
             return args, kwargs
         if name not in _AUGMENTED and (not name.endswith("_") or name.endswith("__")):
             return self.marked(args), self.marked(kwargs)
-        if isinstance(args[0], torch.Tensor) and any(torch._C._is_alias_of(args[0], mark) for mark in self._marks):
+        if isinstance(args[0], torch.Tensor) and any(_share_memory(args[0], mark) for mark in self._marks):
             raise ModelError(f"it calls {name} on a view of a detached tensor, which cannot be imported")
         return (args[0], *self.marked(args[1:])), self.marked(kwargs)
 

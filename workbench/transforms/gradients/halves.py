@@ -11,7 +11,7 @@ from workbench.transforms.gradients.tape import Reversed, is_backward
 def _part(graph: Graph, outputs: Sequence[str], computes: Callable[[Node], bool]) -> Graph:
     """The nodes that `outputs` need, as far back as `computes` allows. What they read from further back is an input."""
     needed, nodes = dict.fromkeys(outputs), []
-    for node in reversed(graph.nodes.values()):
+    for node in reversed(list(graph.nodes.values())):
         if computes(node) and not needed.keys().isdisjoint(node.outputs):
             nodes.append(node)
             needed |= dict.fromkeys(node.inputs)

@@ -56,7 +56,8 @@ class _Solver:
         return loop_over(name, extent)
 
     def solve(self, positions: Sequence[Int], shape: Shape) -> Inverse | None:
-        index, equations = [], []
+        index: list[Int] = []
+        equations: list[tuple[Int, Int, Int]] = []
         for position, extent in zip(positions, shape, strict=True):
             if isinstance(position, Axis) and position in self.unknown and position.extent == extent:
                 self.unknown.remove(position)

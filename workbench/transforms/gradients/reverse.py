@@ -62,7 +62,7 @@ def _pass_back(tape: Tape, node: Node, incoming: Buffer | None) -> None:
 
 
 def _pass_all_back(tape: Tape, graph: Graph) -> None:
-    for node in reversed(graph.nodes.values()):
+    for node in reversed(list(graph.nodes.values())):
         incoming = [tape.cotangent(value) for value in node.outputs]
         if any(incoming) and not tape.active.isdisjoint(node.inputs):
             tape.turn_to(node)

@@ -1,39 +1,36 @@
 """Letting the caller choose the random numbers, so that each training step has its own dropout mask."""
 
-from dataclasses import dataclass, replace
-
 import numpy as np
 
-from workbench.ir import Buffer, Graph, GraphBuilder, Scalar, Stored
+from workbench.errors import NotApplicable
+from workbench.ir import Graph, GraphBuilder, Node, Stored
+from workbench.ir.regions import DriverOperator
 from workbench.ir.types import INT64
 from workbench.ops import Random
 
 SEED = "random_seed"
 
-_OFFSET = Buffer("in0", INT64, ())
+
+def _draws(node: Node) -> bool:
+    bodies = node.op.subgraphs.values() if isinstance(node.op, DriverOperator) else ()
+    return isinstance(node.op, Random) or any(map(repeats_its_numbers, bodies))
 
 
-@dataclass(frozen=True)
-class _Shifted(Random):
-    """Further along the same stream of numbers."""
-
-    def uniform(self, counter: Scalar) -> Scalar:
-        return super().uniform(counter + _OFFSET[()])
-
-
-def is_random(graph: Graph) -> bool:
-    return any(isinstance(node.op, Random) for node in graph.nodes.values())
+def repeats_its_numbers(graph: Graph) -> bool:
+    """Whether it draws the same random numbers on every run."""
+    return SEED not in graph.defaults and any(map(_draws, graph.nodes.values()))
 
 
 def with_seed(graph: Graph) -> Graph:
     """The graph, with the parameter `random_seed` if it draws any random numbers."""
-    if not is_random(graph):
+    if not repeats_its_numbers(graph):
         return graph
-    builder = GraphBuilder(graph)
-    default = Stored(np.zeros((), INT64))
+    builder, default = GraphBuilder(graph), Stored(np.zeros((), INT64))
+    if SEED in graph.values:
+        raise NotApplicable(f"the name {SEED!r} is needed for the seed of the graph's random numbers")
     builder.add_input(SEED, default.type, default)
-    for node in graph.nodes.values():
-        if isinstance(node.op, Random):
-            kernel = replace(_Shifted(**vars(node.op)).define(), inputs=(_OFFSET,))
-            builder.replace(node, kernel, [SEED], label=node.label)
+    for node in filter(_draws, graph.nodes.values()):
+        if not isinstance(node.op, Random):
+            raise NotApplicable(f"{node.name} draws random numbers in its body, which would be the same in every step")
+        builder.replace(node, node.op, [SEED], label=node.label)
     return builder.finish()
