@@ -365,7 +365,7 @@ class Workspace:
         from workbench.transforms.gradients import differentiate
 
         graph = differentiate(self.graph, of, wrt, self.history[0].graph, self.recipe())
-        sizes = {symbol.name: self._sizes[symbol.name] for symbol in graph.symbols}
+        sizes = {symbol.name: self._sizes[symbol.name] for symbol in graph.symbols if symbol.name in self._sizes}
         return Workspace(graph, f"gradient of {self.name}", sizes=sizes, machine=self._machine)
 
     def to_torch(self, weights: Sequence[str] | None = None, *, threads: int | None = None) -> Any:

@@ -316,6 +316,15 @@ def test_an_unknown_operator_is_written_back_as_it_came(path):
     assert_same(run_onnxruntime(path, feed), run_onnxruntime(model, feed))
 
 
+def test_sequences_keep_their_declared_types(path):
+    model = onnx_model(
+        "g (seq(float[2]) items, float[2] x) => (seq(float[2]) more) { more = SequenceInsert(items, x) }"
+    )
+    exported(wb.load(model), path)
+    assert [each.type for each in onnx.load(path).graph.output] == [model.graph.output[0].type]
+    assert len(run_onnxruntime(path, {"items": [normal(2)], "x": normal(2)})["more"]) == 2
+
+
 def test_kept_nodes_of_an_old_opset_keep_their_meaning(path):
     model = onnx_model(
         """g (float[24] x, int64[k] shape, string[2] words) => (float[a, b, c] y, string[4] both) {

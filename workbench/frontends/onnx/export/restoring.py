@@ -68,6 +68,8 @@ class Restorer:
         source, producer = self.producers.get(value), self.first.producer(value)
         if source is None or producer is None or node.origins != producer.origins:
             return None
+        if not node.origins or self.first.type(value) == DYNAMIC:
+            return None
         if source.op_type in _SHAPE_ARITHMETIC or not _is_better_whole(self._groups[node.origins]):
             return None
         if (wire := self._write(source, 0).get(value)) is not None:
