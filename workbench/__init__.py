@@ -1,6 +1,6 @@
 """Load a model into a live data-centric IR, transform it, JIT it and profile it."""
 
-from workbench import transforms
+from workbench import distributed, transforms
 from workbench.errors import WorkbenchError
 from workbench.examples import example
 from workbench.frontends.numpy import TraceError, iterate, loop
@@ -15,6 +15,6 @@ open = Workspace.open
 
 # `map` and `open` are left out, so that `import *` hides no builtin.
 __all__ = [
-    "TraceError", "WorkbenchError", "Workspace", "example", "from_torch", "iterate", "jit", "load", "loop", "reduce",
-    "trace", "transforms",
+    "TraceError", "WorkbenchError", "Workspace", "distributed", "example", "from_torch", "iterate", "jit", "load",
+    "loop", "reduce", "trace", "transforms",
 ]  # fmt: skip
