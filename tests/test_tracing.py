@@ -179,6 +179,35 @@ def test_compiled_libraries_get_real_arrays_during_a_trace():
     assert_like_numpy(lambda x: x + np.random.default_rng(0).random(3), sample(3))
 
 
+def test_a_recurrence_over_rows_does_not_pass_over_the_array_for_each():
+    def recurrence(x):
+        h = np.zeros_like(x)
+        for t in range(1, len(x)):
+            h[t] = np.tanh(h[t - 1] + x[t])
+        return h
+
+    x = sample(100, 50)
+    assert assert_like_numpy(recurrence, x).cost().bytes < 30 * x.nbytes
+
+
+def test_other_ways_to_write():
+    def write(a):
+        made = np.ndarray(a.shape, a.dtype)
+        made[:] = a
+        a.T.flat[::5] = 0
+        a[np.where(a > 1)] *= 2
+        np.putmask(made, a < 0, [1, 2])
+        np.fill_diagonal(made.view(), a[0, 1])
+        np.put_along_axis(a, a.argmax(1, keepdims=True), 7, 1)
+        np.copyto(a, made, where=made > 1)
+        a[[0, 1]] = a[[1, 0]]
+        a[1], a[2] = a[2], a[1]
+        made.sort(0)
+        return made
+
+    assert_like_numpy(write, sample(3, 4), compiled=True)
+
+
 def test_uniform_arrays_are_not_stored():
     def border(x):
         out = np.zeros((300, 300))
@@ -336,7 +365,7 @@ def swallow(x):
         (lambda x: math.exp(x[0]), "NumPy's functions rather than math's"),
         (lambda x: np.ones(x.argmax()), "np.ones needs values"),
         (lambda x: np.linalg.eigvalsh(np.outer(x, x)), "np.eigvalsh cannot be traced: call it outside"),
-        (lambda x: np.nonzero(x), "depends on the data"),
+        (lambda x: np.nonzero(x)[0] + 1, "depends on the data"),
         (lambda x: np.sort(x[x > 0]), "length of a.mask. depends on the data"),
         (lambda x: x[x > 0] + x[x < 0], "another mask"),
         (lambda x: x * 1j, "real and imaginary parts"),

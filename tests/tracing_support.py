@@ -39,7 +39,7 @@ def assert_alike(found, expected):
 
 
 def assert_like_numpy(function, *args, compiled=False, **kwargs):
-    """Results and arguments end up as NumPy leaves them: on the reference; if `compiled`, also optimised for the CPU."""
+    """Results and arguments end up as NumPy leaves them: on the reference; if `compiled`, also on the CPU."""
     expected_args = copy.deepcopy(args)
     with np.errstate(all="ignore"):
         expected = function(*expected_args, **kwargs)

@@ -144,7 +144,7 @@ class _Attempt:
 
 def _bind(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> inspect.BoundArguments:
     try:
-        signature = inspect.signature(function, follow_wrapped=isinstance(function, Jit))
+        signature = inspect.signature(function, follow_wrapped=not inspect.isfunction(function))
         if all(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in signature.parameters.values()):
             signature = inspect.signature(function)  # a decorator that hands its arguments on
         return signature.bind(*args, **kwargs)
@@ -282,7 +282,7 @@ class Jit:
             self.traces, self._unused_traces = self.traces + 1, self._unused_traces + 1
             if self._unused_traces == _SUSPICIOUS_TRACES:
                 warnings.warn(
-                    f"{workspace.name} has been compiled anew for each of its last {_SUSPICIOUS_TRACES} calls: a shape, "
+                    f"{workspace.name} was compiled anew for each of its last {_SUSPICIOUS_TRACES} calls: a shape, "
                     "an integer argument or something that it captures keeps changing; pass changing data as arrays",
                     RuntimeWarning,
                     stacklevel=3,

@@ -24,7 +24,7 @@ _OVERLAP_EFFORT = 1 << 16
 
 @dataclass(frozen=True)
 class Parameter:
-    """`kind` is that of `inspect.Parameter`. A call may leave it out if it was `omitted` in tracing or has a `default`."""
+    """`kind` is that of `inspect.Parameter`. A call may leave out one that was `omitted` or has a `default`."""
 
     name: str
     kind: int

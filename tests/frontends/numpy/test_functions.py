@@ -83,6 +83,29 @@ CASES = {
         lambda a, v, n: (np.searchsorted(np.sort(v), a), np.searchsorted(np.arange(-3, 4), n, side="right")),
         lambda a, v: (np.interp(a, np.linspace(-1, 1, 5), v), np.interp(a[0, 0], [0, 1], [2, 3], left=7)),
     ],
+    "statistics": [
+        lambda a, b, n: (
+            np.percentile(a, 30),
+            np.quantile(b, 0.9, 1, keepdims=True),
+            np.percentile(n, [0, 55, 100], 0),
+        ),
+        lambda u, a: (np.bincount(u[0], minlength=10), np.bincount(u[1], a[0], 12), *np.histogram(a, 4, (-1, 1))),
+        lambda a, n: (*np.histogram(n, [-9, 0, 2, 9], weights=a), np.digitize(a, [0, 1]), np.digitize(n, [3, 0], True)),
+        lambda a, v: (np.cov(a), np.cov(a, rowvar=False, bias=True), np.cov(v), np.cov(v, a[0]), np.corrcoef(a)),
+        lambda a, v, n: (np.trapezoid(a), np.trapezoid(a.T, v, axis=0), np.isin(n, [0, 1]), np.partition(v, 2)[2]),
+    ],
+    "spellings": [
+        lambda a, n: (np.float32(a), np.float64(n.sum()) * a, np.int32([a[0, 0], 2]), a.view(np.int64), a.flat[3:9]),
+        lambda a, b: (np.c_[a, a[:, 0]], np.r_[b[0], 1.0], np.block([[a, b], [b, a]]), np.mgrid[:4, :5][1] * a),
+        lambda a: (np.sum([a, a], 0), np.mean([a.sum(), a.max()]), np.maximum.reduce([a, -a]), np.exp((a[0, 0], 1))),
+        lambda a: (a.max(0, None, True), np.sum(a, 0, None, None, True), a.dot(a.T, np.empty((4, 4)))),
+        lambda a: (np.linalg.matrix_power(a[:, :4], 5), np.linalg.multi_dot([a, a.T, a]), np.meshgrid(a[0], a[1])[0]),
+        lambda a, v: (
+            a[np.unravel_index(a.argmax(), a.shape)],
+            a[np.where(a > 0)].sum(),
+            v[np.nonzero(v > 0)[0]].min(),
+        ),
+    ],
     "masks": [
         lambda a, m: (a[m].sum(), a[a > 0].mean(), (a[m] ** 2 + 1).max(), a[m].std(), np.sum(a[m] * a[m]), a[m].size),
         lambda a, v: (a[:, v > 0].sum(1), a[a[:, 0] > 0].mean(0), a[a[:, 0] > 0].sum(1).min(), (a[:, v > 0] > 0).any()),

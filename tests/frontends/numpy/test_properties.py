@@ -128,6 +128,24 @@ def test_views_alias_as_in_numpy_when_compiled(seed):
     assert_agrees(random_program(seed), sample(6, 19), sample(2, 3, 37), compiled=True)
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_rows_and_columns_written_one_by_one(seed):
+    def program(a):
+        rng, seen = np.random.default_rng(seed), []
+        for _ in range(4):
+            lines = [a, a.T, a[1:-1, 2:], a[::-1]][rng.integers(4)]
+            start, step = int(rng.integers(len(lines))), int(rng.choice([1, -1]))
+            for line in range(len(lines))[start::step]:
+                lines[line] = lines[line - step * (line != start)][::-1] / 2 + a[tuple(rng.integers(6, size=2))]
+                if rng.random() < 0.3:
+                    lines[line] += 1
+                if rng.random() < 0.2:
+                    seen.append(a[random_key(rng, a.shape)] * 1)
+        return seen
+
+    assert_like_numpy(program, sample(9, 6), compiled=seed < 2)
+
+
 @pytest.mark.parametrize("seed", range(100))
 def test_indices_that_are_data(seed):
     rng = np.random.default_rng(seed)

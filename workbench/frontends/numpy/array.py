@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import math
 import operator
 from collections.abc import Iterator, Sequence
@@ -9,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from workbench.frontends.numpy.dispatch import VIEWS, Formula, Traced, dispatch, handle, leaves
+from workbench.frontends.numpy.dispatch import HANDLERS, VIEWS, Formula, Traced, dispatch, handle, leaves
 from workbench.frontends.numpy.recorder import check_dtype, recorder
 from workbench.frontends.numpy.source import TraceError
-from workbench.frontends.numpy.storage import Cut, Extents, Permuted, Picked, Reshaped, Step, Storage, written
+from workbench.frontends.numpy.storage import Cut, Extents, Permuted, Picked, Reshaped, Step, Storage
 from workbench.ir import Scalar
 from workbench.ops import Tensor, pointwise
 
@@ -71,6 +73,10 @@ class TracedArray(Traced):
         return dispatch(np.real, self)
 
     @property
+    def flat(self) -> Flat:
+        return Flat(self)
+
+    @property
     def known(self) -> np.ndarray | None:
         """The real array, if its values depend on no argument."""
         array = self.storage.known
@@ -89,13 +95,7 @@ class TracedArray(Traced):
     @property
     def tensor(self) -> Tensor:
         """Its present value."""
-        if (array := self.known) is not None:
-            return recorder().known(array)
-        whole = self.storage.known
-        tensor = self.storage.tensor() if whole is None else recorder().known(whole)
-        for step in self.steps:
-            tensor = step.read(tensor)
-        return tensor
+        return self.storage.read(self.steps) if (array := self.known) is None else recorder().known(array)
 
     def through(self, step: Step, shape: Extents) -> TracedArray:
         """A view of this view."""
@@ -125,7 +125,7 @@ class TracedArray(Traced):
         self.check_writable()
         tensor = fitted(value, self.dtype, self.shape).tensor
         if self.size:
-            self.storage.assign(written(self.storage.tensor(), self.steps, tensor))
+            self.storage.write(self.steps, tensor)
 
     @classmethod
     def pointwise(cls, name: str, formula: Formula, operands: Sequence[Any]) -> Any:
@@ -142,6 +142,7 @@ class TracedArray(Traced):
         operands = [each for each in leaves([args, list(kwargs.values())]) if isinstance(each, Traced | np.ndarray)]
         if all(not isinstance(each, TracedArray) or each.known is not None for each in operands):
             return run_now(function, args, kwargs)
+        args, kwargs = _out_by_name(function, args, kwargs)
         out = kwargs.pop("out", None) if not isinstance(function, np.ufunc) or function.signature else None
         result = handle(function, args, kwargs)
         if not all(
@@ -184,6 +185,43 @@ class TracedArray(Traced):
         return f"<traced {self.dtype}{list(self.shape)}>"
 
 
+class Flat:
+    """`a.flat`: the elements in row-major order, whatever the strides."""
+
+    def __init__(self, array: Any) -> None:
+        self.array = array
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.array.flatten()[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        elements = self.array.flatten()
+        elements[key] = value
+        self.array[...] = elements.reshape(self.array.shape)
+
+    def __len__(self) -> int:
+        return self.array.size
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+
+@functools.cache
+def _parameters(function: Any) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        return []
+    return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+
+
+def _out_by_name(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Handlers never see `out`, so it and the arguments after it cannot stay positional."""
+    names = _parameters(function) if function in HANDLERS else []
+    place = names.index("out") if "out" in names else len(args)
+    return args[:place], dict(zip(names[place:], args[place:], strict=False)) | kwargs
+
+
 def computed(tensor: Tensor) -> Any:
     """A new array; or, as NumPy gives for no dimensions, a scalar."""
     result = TracedArray(Storage(tensor))
@@ -198,7 +236,7 @@ def foreign(array: np.ndarray) -> TracedArray:
     return TracedArray(Storage(view, read_only=FOREIGN))
 
 
-def as_array(value: Any, dtype: Any = None) -> TracedArray:
+def as_array(value: Any, dtype: Any = None) -> Any:
     """`np.asarray`, for anything that may hold traced arrays. Only Python's own numbers are converted to `dtype`."""
     if isinstance(value, TracedArray):
         return value
@@ -213,7 +251,7 @@ def as_array(value: Any, dtype: Any = None) -> TracedArray:
     return TracedArray(Storage(np.array(value, None if isinstance(value, np.generic) else dtype)))
 
 
-def cast(array: TracedArray, dtype: Any) -> TracedArray:
+def cast(array: TracedArray, dtype: Any) -> Any:
     """The array itself, if it has this type."""
     check_dtype(dtype := np.dtype(dtype))
     if dtype == array.dtype:
@@ -221,7 +259,7 @@ def cast(array: TracedArray, dtype: Any) -> TracedArray:
     return TracedArray(Storage(array.tensor.cast(dtype) if (known := array.known) is None else known.astype(dtype)))
 
 
-def fitted(value: Any, dtype: np.dtype[Any], shape: Extents) -> TracedArray:
+def fitted(value: Any, dtype: np.dtype[Any], shape: Extents) -> Any:
     """What is assigned to an array of this type and shape, not yet broadcast."""
     array = cast(as_array(value, dtype), dtype)
     extra = max(array.ndim - len(shape), 0)

@@ -18,6 +18,7 @@ import numpy as np
 
 from workbench.frontends.numpy.array import TracedArray, as_array, cast, run_now
 from workbench.frontends.numpy.dispatch import Traced, dispatch, leaves, refuse
+from workbench.frontends.numpy.elementwise import operand, result_type
 from workbench.frontends.numpy.functions.views import contiguous
 from workbench.frontends.numpy.recorder import active
 from workbench.frontends.numpy.source import TraceError, is_users_frame
@@ -103,22 +104,84 @@ _ORIGINALS = {name: getattr(np.random if name == "default_rng" else np, name) fo
 WRAPPER_BY_ID = {id(original): _wrapper(original, _REPLACEMENTS[name]) for name, original in _ORIGINALS.items()}
 
 
+def _called(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """NumPy looks for traced arrays neither inside lists nor in what its scalar types are given."""
+    if original is np.ndarray:
+        return _empty(original, *args, **kwargs)
+    if args and isinstance(original, type) and _is_traced(args[0]):
+        return _converted(np.array, args[0], original)[()] if isinstance(args[0], list) else args[0].astype(original)
+    if args and original not in _OF_SEQUENCES and type(args[0]) in (list, tuple) and _holds_arrays(args[0]):
+        args = (as_array(args[0]), *args[1:])
+    return original(*args, **kwargs)
+
+
+def _holds_arrays(items: Any) -> bool:
+    return any(isinstance(each, TracedArray) and each.known is None for each in leaves(items))
+
+
+class _Callee:
+    """A function of NumPy's, or a ufunc whose method is wanted, on its way to being called."""
+
+    def __init__(self, original: Any) -> None:
+        self._original = original
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _called(self._original, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return _Callee(getattr(self._original, name))
+
+
+class _Subscripted:
+    """`np.mgrid`, `np.ogrid`, `np.r_` or `np.c_`."""
+
+    def __init__(self, original: Any) -> None:
+        self._original = original
+
+    def __getitem__(self, key: Any) -> Any:
+        parts = key if isinstance(key, tuple) else (key,)
+        if not _is_traced(key) or any(isinstance(part, slice | str) for part in parts):
+            return run_now(self._original.__getitem__, (key,), {})
+        dtype = result_type(*map(operand, parts))
+        arrays = [cast(as_array(part), dtype) for part in parts]
+        return np.column_stack(arrays) if self._original is np.c_ else np.concatenate(list(map(np.atleast_1d, arrays)))
+
+
+_SUBSCRIPTED = {id(each): _Subscripted(each) for each in (np.mgrid, np.ogrid, np.r_, np.c_)}
+_OF_SEQUENCES = {np.concatenate, np.stack, np.hstack, np.vstack, np.dstack, np.column_stack, np.block, np.select}
+
+
 @functools.lru_cache(maxsize=1 << 10)
-def _attributes_by_offset(code: CodeType) -> dict[int, str]:
+def _lookups(code: CodeType) -> dict[int, tuple[str, bool]]:
+    """By offset, each attribute that the code looks up, and whether a call starts with it."""
+
+    def start(instruction: dis.Instruction) -> tuple[int | None, int | None]:
+        return (where.lineno, where.col_offset) if (where := instruction.positions) else (None, None)
+
+    listing = list(dis.get_instructions(code))
+    calls = {start(each) for each in listing if each.opname.startswith("CALL") and None not in start(each)}
     reads = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
-    return {each.offset: each.argval for each in dis.get_instructions(code) if each.opname in reads}
+    return {each.offset: (each.argval, start(each) in calls) for each in listing if each.opname in reads}
+
+
+def _takes_arrays(value: Any) -> bool:
+    if isinstance(value, type):
+        return value is np.ndarray or issubclass(value, np.number | np.bool_)
+    return isinstance(value, np.ufunc | type(np.sum))
 
 
 class _ModuleInTrace(ModuleType):
     def __getattribute__(self, name: str) -> Any:
         value = ModuleType.__getattribute__(self, name)
-        if id(value) not in WRAPPER_BY_ID or (graph := active()) is None:
+        if (graph := active()) is None or not is_users_frame(frame := sys._getframe(1), graph.session.package):
             return value
         # Compiled code has no frame of its own, and would take a traced array's memory for a real one's. So the
         # user's frame must be at the very instruction that names the attribute.
-        frame = sys._getframe(1)
-        asked = is_users_frame(frame, graph.session.package) and _attributes_by_offset(frame.f_code).get(frame.f_lasti)
-        return WRAPPER_BY_ID[id(value)] if asked == name else value
+        asked, is_called = _lookups(frame.f_code).get(frame.f_lasti, ("", False))
+        if asked != name:
+            return value
+        stand_in = WRAPPER_BY_ID.get(id(value)) or _SUBSCRIPTED.get(id(value))
+        return stand_in or (_Callee(value) if is_called and _takes_arrays(value) else value)
 
 
 _lock = threading.Lock()

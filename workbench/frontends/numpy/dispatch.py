@@ -22,7 +22,7 @@ METHODS: dict[str, Callable[..., Any]] = {}
 
 _DATA_DEPENDENT = "the shape of its result depends on the data; use np.where(condition, a, b) or a where= argument"
 _ADVICE: dict[Any, str] = {
-    **dict.fromkeys((np.nonzero, np.flatnonzero, np.argwhere, np.unique, np.compress, np.extract), _DATA_DEPENDENT),
+    **dict.fromkeys((np.argwhere, np.unique, np.compress, np.extract), _DATA_DEPENDENT),
     np.apply_along_axis: "use a reduction with axis=, or wb.map",
 }
 _OTHERWISE = "call it outside the traced function and pass its result in, or write it with wb.map"
@@ -113,7 +113,7 @@ class Traced:
         return np.array(self._forced("making a real array", advice), dtype, copy=copy)
 
     def __round__(self, digits: int | None = None) -> Any:
-        return round(self._forced("round()", "use np.round")) if digits is None else np.round(self, digits)  # type: ignore[call-overload]
+        return round(self._forced("round()", "use np.round")) if digits is None else np.round(self, digits)
 
     def __hash__(self) -> int:
         return hash(self._forced("a key of a dict or a set", "index an array instead"))

@@ -20,7 +20,10 @@ ELEMENTWISE = {np.where, np.clip, np.round, np.around, np.isclose, np.nan_to_num
 
 
 def operand(value: Any) -> Any:
-    return value if isinstance(value, Traced | np.generic | int | float | complex) else as_array(value)
+    as_it_is = (
+        value.precedence > 0 if isinstance(value, Traced) else isinstance(value, np.generic | int | float | complex)
+    )
+    return value if as_it_is else as_array(value)
 
 
 def _for_promotion(value: Any) -> Any:
@@ -50,7 +53,8 @@ def record(name: str, formula: Formula, operands: Sequence[Any], dtypes: Sequenc
     def converted(*elements: Scalar) -> Scalar:
         return formula(*(element.cast(dtype) for element, dtype in zip(elements, dtypes, strict=True)))
 
-    kind = max(kind_of(list(operands)), TracedArray, key=lambda kind: kind.precedence)
+    kind = kind_of(list(operands))
+    kind = TracedArray if kind is Traced else kind
     return kind.pointwise(name, converted, list(map(prepared, operands, dtypes)))
 
 
@@ -125,7 +129,7 @@ def _as_array_result(result: Any) -> Any:
 @implements(np.where)
 def where(condition: Any, *choices: Any) -> Any:
     if not choices:
-        raise TraceError("np.where(condition) has a shape that depends on the data; index with the condition itself")
+        return np.nonzero(condition)
     dtype = result_type(*(operands := list(map(operand, choices))))
     # Unlike a ufunc, np.where wraps a Python integer that does not fit.
     operands = [np.array(x).astype(dtype)[()] if type(x) is int else x for x in operands]

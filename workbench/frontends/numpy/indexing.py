@@ -9,7 +9,7 @@ import numpy as np
 from workbench.frontends.numpy.array import TracedArray, as_array, cast, computed, fitted, run_now
 from workbench.frontends.numpy.dispatch import Traced, implements, leaves
 from workbench.frontends.numpy.formulas import COMBINER_OF
-from workbench.frontends.numpy.selection import Selection
+from workbench.frontends.numpy.selection import Positions, Selection
 from workbench.frontends.numpy.source import TraceError
 from workbench.frontends.numpy.storage import Cut, Extents, Picked, Reshaped
 from workbench.ir.types import INT64
@@ -25,7 +25,7 @@ def stand_in(shape: Extents, dtype: Any = np.bool_) -> np.ndarray:
 class Indexed:
     """A view, and the index arrays or the mask that are still to be applied along its `axes`."""
 
-    view: TracedArray
+    view: Any
     axes: tuple[int, ...]
     arrays: tuple[TracedArray, ...]
     place: int  # where the dimensions of the index arrays go in the result
@@ -46,7 +46,7 @@ class Indexed:
     @property
     def front(self) -> Any:
         """The view with the indexed axes first."""
-        return np.moveaxis(self.view, self.axes, range(len(self.axes)))  # type: ignore[call-overload]
+        return np.moveaxis(self.view, self.axes, range(len(self.axes)))
 
     @property
     def moves(self) -> tuple[range, range]:
@@ -72,7 +72,7 @@ class Indexed:
         front, (first, final) = self.front, self.moves
         rest = front.shape[len(self.axes) :]
         shape = (*rest[: self.place], *self.lookup_shape, *rest[self.place :])
-        updates = np.moveaxis(np.broadcast_to(fitted(value, front.dtype, shape), shape), final, first)  # type: ignore[call-overload]
+        updates = np.moveaxis(np.broadcast_to(fitted(value, front.dtype, shape), shape), final, first)
         front.assign(computed(front.tensor.apply(ScatterND(combine), self.positions(), updates.tensor)))
 
 
@@ -82,6 +82,8 @@ def _entries(key: Any) -> list[Any]:
     for entry in key if isinstance(key, tuple) else (key,):
         if entry is None or entry is Ellipsis or isinstance(entry, slice) or type(entry) is int:
             entries.append(entry)
+        elif isinstance(entry, Positions):
+            entries.append(entry.mask)
         elif not isinstance(entry, Traced) and isinstance(entry, np.integer):
             entries.append(int(entry))
         else:

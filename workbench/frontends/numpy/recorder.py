@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from workbench.frontends.numpy.source import TraceError, current_origin
-from workbench.ir import DType, Graph, GraphBuilder, Node, Operator
+from workbench.ir import DType, Graph, GraphBuilder, Node, Operator, Origin
 from workbench.ir.scalar import const
 from workbench.ops import Copy, Fill, Iota, Tensor
 
@@ -50,6 +50,7 @@ class Recorder(GraphBuilder):
         self.session, self.parent = session, parent
         self.borrowed: dict[Any, tuple[Tensor, Tensor]] = {}  # an outer storage's first and latest value in here
         self._recorded: dict[object, Node] = {}
+        self._behalf: Origin | None = None
         self._known: dict[object, Tensor] = {}
 
     @contextmanager
@@ -60,6 +61,16 @@ class Recorder(GraphBuilder):
         finally:
             _current.reset(token)
 
+    def origin(self, op: str) -> Origin:
+        return current_origin(self.session.function or op, self.session.frame, self.session.package)
+
+    @contextmanager
+    def on_behalf_of(self, origin: Origin) -> Iterator[None]:
+        """For nodes that an earlier line asked for."""
+        self._behalf = origin
+        yield
+        self._behalf = None
+
     def add(self, op: Operator, inputs: Sequence[str], outputs: Sequence[str] | None = None, **how: Any) -> Node:
         key = (op, tuple(inputs))
         if outputs is None and key in self._recorded:
@@ -69,8 +80,7 @@ class Recorder(GraphBuilder):
                 f"the trace has passed {MOST_NODES:,} operations, as Python's loops are unrolled; "
                 "use wb.loop for a long loop, or slices or wb.map for a loop over elements"
             )
-        session = self.session
-        self.origins = (current_origin(session.function or op.label, session.frame, session.package),)
+        self.origins = (self._behalf or self.origin(op.label),)
         node = self._recorded[key] = super().add(op, inputs, outputs, **how)
         return node
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,7 +18,7 @@ from workbench.frontends.numpy.dispatch import Formula, Traced, handle, name_of
 from workbench.frontends.numpy.elementwise import ELEMENTWISE
 from workbench.frontends.numpy.source import TraceError
 from workbench.ir import Scalar
-from workbench.ir.types import value_range
+from workbench.ir.types import INT64, value_range
 
 _EXTREMES = {np.min: 1, np.amin: 1, np.max: 0, np.amax: 0}  # which end of the type's range loses to every element
 _REDUCTIONS = {np.sum, np.prod, np.mean, np.var, np.std, np.any, np.all, *_EXTREMES}
@@ -109,7 +109,7 @@ class Selection(Traced):
     def write_back(self, array: TracedArray, value: Any) -> None:
         """`array[mask] = value`, where this is `array[mask]`."""
         new = cast(self._beside(value if isinstance(value, Traced) else as_array(value, self.dtype)), self.dtype)
-        chosen = np.where(self._chosen, new, self.whole)  # type: ignore[call-overload]
+        chosen = np.where(self._chosen, new, self.whole)
         if chosen.shape != self.whole.shape:
             raise ValueError(f"could not broadcast input array from shape {new.shape} to the masked elements")
         array.assign(chosen.reshape(array.shape))
@@ -125,3 +125,36 @@ class Selection(Traced):
 
     def __repr__(self) -> str:
         return f"<traced {self.dtype} elements under a mask>"
+
+
+class Positions(Traced):
+    """`np.nonzero(mask)`, which serves as an index just as the mask does."""
+
+    precedence = -1
+    form, dtype = "array", INT64
+
+    def __init__(self, mask: TracedArray) -> None:
+        self.mask = mask
+
+    @classmethod
+    def call(cls, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> NoReturn:
+        cls._refuse()
+
+    @staticmethod
+    def _refuse() -> NoReturn:
+        raise TraceError(
+            "the number of positions where a condition holds depends on the data, so they can only serve as an index, "
+            "all together; otherwise keep the shape, with np.where(condition, a, b)"
+        )
+
+    def value(self, asker: str, advice: str) -> NoReturn:
+        self._refuse()
+
+    def __getitem__(self, dimension: int) -> Positions:
+        return self if self.mask.ndim == 1 and type(dimension) is int and dimension == 0 else self._refuse()
+
+    def __iter__(self) -> Iterator[Positions]:
+        return iter([self[0]])
+
+    def __len__(self) -> int:
+        self._refuse()

@@ -6,18 +6,23 @@ the steps; writing undoes them, last first, and leaves the storage holding a new
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from workbench.frontends.numpy.recorder import Recorder, recorder
+from workbench.frontends.numpy.recorder import recorder
 from workbench.frontends.numpy.source import TraceError
+from workbench.frontends.numpy.strips import Strip
+from workbench.ir.scalar import const
 from workbench.ir.types import concrete
-from workbench.ops import Gather, ScatterND, Slice, Tensor
+from workbench.ops import Fill, Gather, ScatterND, Slice, Tensor
 from workbench.ops.update import UpdateSlice
 
 Extents = tuple[int, ...]
+
+_SMALL_SHARE = 4  # a write to more of an array than one part in this many is worth its own pass
 
 
 def extents(tensor: Tensor) -> Extents:
@@ -36,6 +41,7 @@ class Storage:
         self.reshaped = False
         self._twins: list[Storage] = []
         self._spoiled = False
+        self._strip: Strip | None = None  # writes that `_value` does not hold yet
 
     def may_alias(self, other: Storage) -> None:
         """NumPy might share their memory, or might not. So once one is written to, the other cannot be used."""
@@ -57,11 +63,15 @@ class Storage:
                 "how NumPy lays arrays out; call .copy() before reshaping, or write to the array itself"
             )
 
-    def tensor(self, graph: Recorder | None = None) -> Tensor:
+    def tensor(self) -> Tensor:
         self._check_unspoiled()
-        graph = graph or recorder()
-        if graph is self.owner:
-            return self._value if isinstance(self._value, Tensor) else graph.known(self._value)
+        if (graph := recorder()) is self.owner:
+            if not isinstance(self._value, Tensor):
+                return graph.known(self._value)
+            if (strip := self._strip) is not None:
+                with graph.on_behalf_of(strip.origin):
+                    self._value, self._strip = Cut(strip.box).write(self._value, strip.value()), None
+            return self._value
         if graph.parent is None:
             raise TraceError(
                 "this array was made in another trace, or in the body of a wb.loop that has ended; "
@@ -86,10 +96,41 @@ class Storage:
     def assign(self, tensor: Tensor) -> None:
         self.will_change()
         if (graph := recorder()) is self.owner:
-            self._value = tensor
+            self._value, self._strip = tensor, None
         else:
             self.tensor()
             graph.borrowed[self] = graph.borrowed[self][0], tensor
+
+    def _part(self, cut: Cut) -> Tensor:
+        self._check_unspoiled()
+        if self._strip and isinstance(self._value, Tensor) and self.owner is recorder() and all(cut.runs):
+            if self._strip.is_apart_from(cut.runs):
+                return cut.read(self._value)
+            if found := self._strip.find(cut.runs):
+                return Cut(found[1]).read(found[0])
+        return cut.read(self.tensor())
+
+    def read(self, steps: Sequence[Step]) -> Tensor:
+        if (known := self.known) is not None:
+            tensor = recorder().known(known)
+        elif steps and isinstance(steps[0], Cut):
+            tensor, steps = self._part(steps[0]), steps[1:]
+        else:
+            tensor = self.tensor()
+        for step in steps:
+            tensor = step.read(tensor)
+        return tensor
+
+    def write(self, steps: Sequence[Step], value: Tensor) -> None:
+        graph, cut = recorder(), steps[0] if steps else None
+        rearranges = all(isinstance(step, Reshaped | Permuted) for step in steps[1:])
+        if not (graph is self.owner and rearranges and isinstance(cut, Cut) and cut.is_small_box_of(self.shape)):
+            self.assign(_written(self.tensor(), steps, value))
+            return
+        # Steps that only rearrange need the shape of what they write to, and not its elements.
+        value = _written(Tensor.of(graph, Fill(const(0, self.dtype), cut.region[2])), steps[1:], value)
+        if not (self._strip and self._strip.add(cut.runs, value)):
+            self._value, self._strip = self.tensor(), Strip(cut.runs, value, graph.origin("setitem"))
 
 
 class Step:
@@ -118,6 +159,10 @@ class Cut(Step):
         starts = tuple(run.start if run else 0 for run in self.runs)
         return starts, tuple(run.step if len(run) > 1 else 1 for run in self.runs), tuple(map(len, self.runs))
 
+    def is_small_box_of(self, shape: Extents) -> bool:
+        _, steps, sizes = self.region
+        return set(steps) == {1} and math.prod(sizes) * _SMALL_SHARE <= math.prod(shape)
+
     def within(self, outer: Cut) -> Cut:
         """One cut with the effect of `outer` and then this."""
         return Cut(tuple(run[cut] for run, cut in zip(outer.runs, self.slices, strict=True)))
@@ -130,7 +175,7 @@ class Cut(Step):
         )
 
     def read(self, base: Tensor) -> Tensor:
-        return base.apply(Slice(*self.region))
+        return base if self.runs == tuple(map(range, extents(base))) else base.apply(Slice(*self.region))
 
     def write(self, base: Tensor, value: Tensor) -> Tensor:
         return base.apply(UpdateSlice(*self.region), value)
@@ -204,7 +249,7 @@ class ReadOnly(Step):
         return self.on_array(base)
 
 
-def written(base: Tensor, steps: Sequence[Step], value: Tensor) -> Tensor:
+def _written(base: Tensor, steps: Sequence[Step], value: Tensor) -> Tensor:
     """`base`, once the view that `steps` give holds `value`."""
     if not steps:
         return value.expand(base.shape)

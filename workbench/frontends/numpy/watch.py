@@ -193,7 +193,8 @@ class Watch:
         if isinstance(namespace := getattr(value, "__dict__", None), dict):
             self._pending.append((path, namespace.get("__wrapped__")))
             if kind is SimpleNamespace or self._is_users(kind.__module__):
-                self._checks.append((path, lambda size=len(namespace): len(namespace) == size))  # type: ignore[misc]
+                size = len(namespace)
+                self._checks.append((path, lambda: len(namespace) == size))
                 self._follow_names(path, namespace, map(str, namespace))
             else:
                 self._by_name.append((path, namespace, set()))

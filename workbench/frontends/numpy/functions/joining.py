@@ -7,12 +7,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from workbench.frontends.numpy.array import as_array, cast, computed, run_now
-from workbench.frontends.numpy.dispatch import Traced, dispatch, implements
+from workbench.frontends.numpy.dispatch import Traced, dispatch, implements, leaves
 from workbench.frontends.numpy.indexing import stand_in
 from workbench.frontends.numpy.source import TraceError
-from workbench.ops import Pad, concat
-
-_MOST_PIECES = 16  # each element tests for every piece of a concatenation, so many are joined as a tree
+from workbench.frontends.numpy.strips import joined
+from workbench.ops import Pad
 
 
 def _along(axis: int, key: Any) -> tuple[Any, ...]:
@@ -27,9 +26,7 @@ def concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Any:
         [stand_in(each.shape, each.dtype)[_along(axis, slice(0))] for each in pieces], axis, dtype=dtype
     )
     tensors = [cast(each, empty.dtype).tensor for each in [each for each in pieces if each.shape[axis]] or pieces[:1]]
-    while len(tensors) > 1:
-        tensors = [concat(tensors[at : at + _MOST_PIECES], axis) for at in range(0, len(tensors), _MOST_PIECES)]
-    return computed(tensors[0])
+    return computed(joined(tensors, axis))
 
 
 @implements(np.stack)
@@ -212,3 +209,18 @@ def linspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True) -> Any
     places = np.arange(num, dtype=dtype).reshape(-1, *[1] * rank)
     points = places * (dispatch(np.subtract, stop, start, dtype=dtype) / max(num - endpoint, 1)) + start
     return np.where(places == num - 1, stop, points) if endpoint and num > 1 else points
+
+
+@implements(np.block)
+def block(arrays: Any) -> Any:
+    def depth(part: Any) -> int:
+        return 1 + depth(part[0]) if type(part) is list else 0
+
+    rank = max(depth(arrays), *map(np.ndim, leaves(arrays)))
+
+    def assembled(part: Any) -> Any:
+        if type(part) is list:
+            return concatenate(list(map(assembled, part)), -depth(part))
+        return as_array(part).reshape((1,) * (rank - np.ndim(part)) + np.shape(part)).copy()
+
+    return assembled(arrays)

@@ -1,5 +1,6 @@
 """Functions that read or write at positions which are data."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from workbench.frontends.numpy.array import as_array, cast, computed
 from workbench.frontends.numpy.dispatch import implements
+from workbench.frontends.numpy.selection import Positions
 from workbench.ir import Buffer, Int, Scalar
 from workbench.ir.scalar import as_scalar, checked, iterate, select
 from workbench.ops import tabulate
@@ -49,7 +51,7 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
     source = as_array(src, np.result_type(dst, src) if type(src) in (int, float) else None)
     if not np.can_cast(source.dtype, dst.dtype, casting):
         raise TypeError(f"cannot cast from {source.dtype} to {dst.dtype} with casting rule {casting!r}")
-    dst[...] = source if where is True else np.where(where, cast(source, dst.dtype), dst)  # type: ignore[call-overload]
+    dst[...] = source if where is True else np.where(where, cast(source, dst.dtype), dst)
 
 
 @implements(np.fill_diagonal, view=True)
@@ -92,3 +94,39 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any
     line = (fp[stop] - fp[start]) / (xp[stop] - xp[start]) * (x - xp[start]) + fp[start]
     ends = [fp[0] if left is None else left, fp[-1] if right is None else right]
     return np.select([x < xp[0], x > xp[-1], x == xp[start]], [*ends, fp[start]], line)[()]
+
+
+@implements(np.putmask, view=True)
+def putmask(a: Any, mask: Any, values: Any) -> None:
+    a, values = as_array(a), as_array(values, a.dtype).ravel()
+    repeated = values if values.size in (1, a.size) else values[np.arange(a.size) % values.size]
+    copyto(a, repeated.reshape(a.shape if values.size > 1 else ()), "unsafe", as_array(mask).reshape(a.shape))
+
+
+@implements(np.nonzero)
+def nonzero(a: Any) -> Positions:
+    return Positions(cast(a, np.bool_).snapshot())
+
+
+@implements(np.flatnonzero)
+def flatnonzero(a: Any) -> Positions:
+    return nonzero(a.ravel())
+
+
+@implements(np.isin)
+def isin(element: Any, test_elements: Any, *, invert: bool = False) -> Any:
+    found = np.any(as_array(element)[..., None] == as_array(test_elements).ravel(), -1)
+    return ~found if invert else found
+
+
+@implements(np.unravel_index)
+def unravel_index(indices: Any, shape: Any) -> tuple[Any, ...]:
+    extents = np.broadcast_shapes(shape)
+    return tuple(indices // math.prod(extents[d + 1 :]) % extent for d, extent in enumerate(extents))
+
+
+@implements(np.digitize)
+def digitize(x: Any, bins: Any, right: bool = False) -> Any:
+    bins, side = as_array(bins), "left" if right else "right"
+    rising, falling = searchsorted(bins, x, side), len(bins) - searchsorted(bins[::-1], x, side)
+    return np.where(bins[0] <= bins[-1], rising, falling)[()]

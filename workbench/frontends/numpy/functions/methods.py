@@ -7,6 +7,8 @@ import numpy as np
 
 from workbench.frontends.numpy.array import TracedArray, as_array, computed
 from workbench.frontends.numpy.dispatch import METHODS, Traced, dispatch
+from workbench.frontends.numpy.elementwise import record
+from workbench.frontends.numpy.source import TraceError
 
 _LIKE_THE_FUNCTION = (
     "all any argmax argmin argsort clip conj conjugate cumprod cumsum diagonal dot max mean min nonzero prod ravel "
@@ -75,3 +77,16 @@ def item(self: Traced, *index: Any) -> Any:
     number = computed(element.tensor.cast(type(array.dtype.type().item())))
     number.form = "scalar" if array.dtype == np.bool_ else "number"
     return number
+
+
+@_method
+def view(self: Traced, dtype: Any = None) -> Any:
+    array = as_array(self)
+    if dtype is None or np.dtype(dtype) == array.dtype:
+        return array[...]
+    if np.dtype(dtype).itemsize != array.itemsize or np.dtype(dtype) == np.bool_:
+        raise TraceError(f"a view of {array.dtype} as {np.dtype(dtype)} cannot be traced; use .astype")
+    source = array.astype(np.uint8) if array.dtype == np.bool_ else array
+    bits = record("view", lambda x: x.bitcast(np.dtype(dtype)), [source], [source.dtype])
+    bits.storage.may_alias(array.storage)
+    return bits

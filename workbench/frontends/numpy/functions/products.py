@@ -1,5 +1,6 @@
 """Sums of products. Each is an einsum."""
 
+import functools
 import string
 from typing import Any
 
@@ -81,7 +82,7 @@ def vdot(a: Any, b: Any) -> Any:
 
 @implements(np.vecdot, np.linalg.vecdot)
 def vecdot(a: Any, b: Any, *, axis: int = -1) -> Any:
-    a, b = (np.moveaxis(as_array(each), axis, -1) for each in (a, b))  # type: ignore[call-overload]
+    a, b = (np.moveaxis(as_array(each), axis, -1) for each in (a, b))
     if a.shape[-1] != b.shape[-1]:
         raise ValueError(f"vecdot: shapes {a.shape} and {b.shape} are not aligned")
     return einsum("...k,...k->...", a, b)
@@ -108,7 +109,7 @@ def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = 
 
 @implements(np.cross, np.linalg.cross)
 def cross(a: Any, b: Any, *, axis: int = -1) -> Any:
-    a, b = (np.moveaxis(as_array(each), axis, 0) for each in (a, b))  # type: ignore[call-overload]
+    a, b = (np.moveaxis(as_array(each), axis, 0) for each in (a, b))
     if len(a) != 3 or len(b) != 3:
         raise TraceError("np.cross can be traced only for vectors of three elements")
     return np.stack([a[j] * b[k] - a[k] * b[j] for j, k in ((1, 2), (2, 0), (0, 1))], axis)
@@ -116,7 +117,7 @@ def cross(a: Any, b: Any, *, axis: int = -1) -> Any:
 
 @implements(np.convolve)
 def convolve(a: Any, v: Any, mode: str = "full") -> Any:
-    short, long = sorted((np.atleast_1d(as_array(a)), np.atleast_1d(as_array(v))), key=len)  # type: ignore[call-overload]
+    short, long = sorted((np.atleast_1d(as_array(a)), np.atleast_1d(as_array(v))), key=len)
     reach = len(short) - 1
     margins = {"full": (reach, reach), "same": (reach - reach // 2, reach // 2), "valid": (0, 0)}[mode]
     return matmul(sliding_window_view(np.pad(long, margins), len(short)), short[::-1])
@@ -135,3 +136,18 @@ def polyval(p: Any, x: Any) -> Any:
     for coefficient in as_array(p):
         result = result * x + coefficient
     return result
+
+
+@implements(np.linalg.multi_dot)
+def multi_dot(arrays: Any) -> Any:
+    return functools.reduce(matmul, arrays)
+
+
+@implements(np.linalg.matrix_power)
+def matrix_power(a: Any, n: int) -> Any:
+    if a.ndim < 2 or a.shape[-1] != a.shape[-2] or n < 0:
+        raise TraceError("np.linalg.matrix_power can be traced for square matrices and powers that are not negative")
+    if n < 2:
+        return a if n else np.zeros_like(a) + np.eye(a.shape[-1], dtype=a.dtype)
+    half = matrix_power(a, n // 2)
+    return half @ half @ a if n % 2 else half @ half

@@ -168,7 +168,7 @@ def ptp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 @implements(np.count_nonzero)
 def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return np.sum(cast(a, np.bool_), axis, keepdims=keepdims)  # type: ignore[call-overload]
+    return np.sum(cast(a, np.bool_), axis, keepdims=keepdims)
 
 
 implements(np.allclose)(lambda *args, **options: np.all(np.isclose(*args, **options)))
@@ -198,16 +198,9 @@ implements(np.sort)(partial(_sorted, 0))
 implements(np.argsort)(partial(_sorted, 1))
 
 
-@implements(np.median)
-def median(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    axes = _axes(a, axis)
-    rows = np.moveaxis(a, axes, range(-len(axes), 0))
-    count = math.prod(a.shape[d] for d in axes)
-    ordered = np.sort(rows.reshape(*rows.shape[: a.ndim - len(axes)], count))
-    middle = mean(ordered[..., (count - 1) // 2 : count // 2 + 1], -1)
-    if a.dtype.kind == "f" and count:
-        middle = np.where(np.isnan(ordered[..., -1]), np.nan, middle)[()]
-    return np.expand_dims(middle, axes) if keepdims else middle
+# Sorting is one of the orders that a partition allows.
+implements(np.partition)(lambda a, kth, axis=-1: _sorted(0, a, axis))
+implements(np.argpartition)(lambda a, kth, axis=-1: _sorted(1, a, axis))
 
 
 @implements(np.linalg.norm)

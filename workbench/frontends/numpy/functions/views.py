@@ -17,6 +17,8 @@ from workbench.frontends.numpy.storage import Extents, Permuted, ReadOnly, Resha
 from workbench.ir import Buffer, Int, Scalar
 from workbench.ops import Tensor, tabulate
 
+_function: Any
+
 # NumPy writes these in terms of indexing, `transpose` and `swapaxes`, so its own code serves.
 for _function in (
     np.flip,
@@ -29,7 +31,7 @@ for _function in (
     np.dsplit,
     np.unstack,
 ):
-    implements(_function, view=True)(_function.__wrapped__)  # type: ignore[attr-defined]
+    implements(_function, view=True)(_function.__wrapped__)
 
 
 def _of_stand_in(function: Any, a: Any, *args: Any, **kwargs: Any) -> Any:
@@ -201,7 +203,7 @@ def windows(x: Any, window_shape: Any, axis: Any = None) -> TracedArray:
             places[dimension] += offset
         return places
 
-    return _read_only_view(x, "windows", lambda base: sliding_window_view(base, window_shape, axes), source)  # type: ignore[call-overload]
+    return _read_only_view(x, "windows", lambda base: sliding_window_view(base, window_shape, axes), source)
 
 
 @implements(np.copy)
