@@ -81,7 +81,9 @@ def test_a_step_repeats_at_the_same_place_in_each_layer(ws):
     ]
     diff = ws.preview(FuseEpilogue(query.format(0, "MatMul"), query.format(0, "Add")), repeats=True)
     assert diff.removed == [query.format(layer, "Add") for layer in (0, 1)]
-    ws.apply(EveryRepeat(ChangeLayout(query.format(0, "MatMul"), (0, 2, 1))))
+    assert_refuses(ws, EveryRepeat(Tile), "with its parameters")
+    assert_refuses(ws, Everywhere(Tile("a", "m")), "takes a class")
+    ws.apply(EveryRepeat(ChangeLayout(query.format(0, "MatMul"), [0, np.int64(2), 1])))
     assert [name for name, value in ws.graph.values.items() if value.layout.order] == [
         query.format(layer, "MatMul") for layer in (0, 1)
     ]
@@ -100,7 +102,7 @@ def test_suggestions_are_ranked_and_save_what_they_say(ws):
     for each in everything:
         diff = ws.preview(each)
         assert (diff.bytes_saved, diff.seconds_saved) == (each.bytes_saved, pytest.approx(each.seconds_saved))
-    assert sum(each.title.startswith("Recognize norm") for each in everything) == 1
+    assert [each.places for each in everything if each.title.startswith("Recognize norm")] == [4]
 
 
 def test_a_suggestion_says_what_a_transpose_copies():

@@ -32,6 +32,10 @@ def _plain(parameter: object) -> object:
     return int(parameter) if isinstance(parameter, np.integer) else parameter
 
 
+def with_repeats(title: str, places: int) -> str:
+    return f"{title}, and {places - 1} more like it" if places > 1 else title
+
+
 def require_steps(*steps: object) -> None:
     for step in steps:
         if not isinstance(step, Transform):
@@ -206,8 +210,7 @@ class Repeated(Transform):
         return max(step.keeps for step in self.steps)
 
     def describe(self, graph: Draft) -> str:
-        first, more = self.steps[0].describe(graph), len(self.steps) - 1
-        return f"{first}, and {more} more like it" if more else first
+        return with_repeats(self.steps[0].describe(graph), len(self.steps))
 
     def names(self) -> list[str]:
         return [name for step in self.steps for name in step.names()]

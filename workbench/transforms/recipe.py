@@ -19,7 +19,7 @@ from workbench.transforms.packing import PackWeights
 from workbench.transforms.panels import PackInKernel
 from workbench.transforms.recognize import RecognizeGelu, RecognizeNorm
 from workbench.transforms.scheduling import SetSchedule
-from workbench.transforms.sharing import Recompute
+from workbench.transforms.sharing import FuseShared, Recompute
 from workbench.transforms.simplification import FoldPadding, Simplify
 from workbench.transforms.slicing import ComputeUsedSlices
 from workbench.transforms.stencils import TileSweeps
@@ -37,7 +37,7 @@ ANY_TARGET = (
     *_everywhere(AbsorbView, RemoveUnusedResults, ComputeUsedSlices, FuseElementwise),
     # Masks built from ranges turn out to be broadcasts and constants only now.
     *_everywhere(ShrinkBroadcast, AbsorbView, FoldConstants, MergeDuplicates, FuseElementwise),
-    *_everywhere(FuseEpilogue, Recompute, FuseStages, FuseElementwise),
+    *_everywhere(FuseEpilogue, Recompute, FuseStages, FuseElementwise, FuseShared),
 )
 
 RECIPES: dict[str, tuple[Transform, ...]] = {

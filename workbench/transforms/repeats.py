@@ -18,10 +18,12 @@ def _roles(graph: Draft) -> dict[str, Hashable]:
     seen: Counter[Hashable] = Counter()
     roles: dict[str, Hashable] = {}
     for node in graph.ordered():
-        scope = node.origins[0].scope if node.origins else ()
+        # A fused node has origins in several layers, but keeps the name of the one that does the work.
+        scope = tuple(node.name.split("/")[:-1]) or (node.origins[-1].scope if node.origins else ())
         pattern = tuple(re.sub(r"(?<![A-Za-z\d])\d+$", "*", part) for part in scope)
         seen[scope, node.label] += 1
-        roles[node.name] = (pattern, node.label, node.kernel if pattern == scope else seen[scope, node.label])
+        place = seen[scope, node.label], *(axis.name for axis in node.kernel.all_axes)
+        roles[node.name] = (pattern, node.label, node.kernel if pattern == scope else place)
     return roles
 
 

@@ -20,6 +20,7 @@ from workbench.transforms.fusion import (
     passed_buffers,
     reduces,
 )
+from workbench.transforms.gradients.tape import is_recomputed
 from workbench.transforms.joining import inline, side_by_side
 
 _MOST_SIBLINGS = 8
@@ -44,7 +45,8 @@ class FuseSiblings(Transform):
     @classmethod
     def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
         def suits(each: Node) -> bool:
-            return not each.kernel.is_view and not products(each.kernel) and len(each.kernel.body) <= LARGEST_BODY // 2
+            small = len(each.kernel.body) <= LARGEST_BODY // 2 and is_recomputed(each) == is_recomputed(node)
+            return small and not each.kernel.is_view and not products(each.kernel)
 
         shared = [value for value in node.inputs if value not in graph.constants] if suits(node) else []
         near = (reader for value in shared for reader in graph.readers(value)[:_MOST_SIBLINGS])
@@ -97,6 +99,7 @@ class FuseShared(FuseElementwise):
             for reader in dict.fromkeys(readers)
             if not reader.kernel.is_view and reader.kernel.is_map and not reduces(reader.kernel)
             if len(node.kernel.body) + len(reader.kernel.body) <= LARGEST_BODY
+            if is_recomputed(node) == is_recomputed(reader)
         ]
 
 

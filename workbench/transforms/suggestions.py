@@ -11,7 +11,7 @@ from workbench.analysis.diff import changed_nodes
 from workbench.analysis.machine import Setting
 from workbench.errors import NotApplicable
 from workbench.ir import Graph
-from workbench.transforms.base import KINDS, Draft, Repeated, Transform
+from workbench.transforms.base import KINDS, Draft, Repeated, Transform, with_repeats
 from workbench.transforms.bodies import Inside
 from workbench.units import format_bytes, format_flops, format_seconds
 
@@ -64,10 +64,15 @@ class _Trial:
     """Like matches, applied to a draft of their own. Planning the new kernels is dear, so it waits for `assessed`."""
 
     def __init__(self, graph: Graph, setting: Setting, matches: Sequence[Transform]) -> None:
-        self.graph, self.draft, self.matches = graph, Draft(graph, setting), matches
-        self.transform = matches[0] if len(matches) == 1 else Repeated(tuple(matches))
-        self.title = self.transform.describe(self.draft)
-        self.transform.rewrite(self.draft)
+        self.draft, self.matches = Draft(graph, setting), list[Transform]()
+        title = matches[0].describe(self.draft)
+        for match in matches:
+            # An earlier match may have taken this one's nodes.
+            if not self.matches or match.applies(self.draft):
+                match.rewrite(self.draft)
+                self.matches.append(match)
+        self.transform = matches[0] if len(self.matches) == 1 else Repeated(tuple(self.matches))
+        self.title = with_repeats(title, len(self.matches))
         self.old, self.new = changed_nodes(graph, self.draft)
         self.before = [node_cost(graph, node, setting) for node in self.old]
         self.seconds_at_stake = sum(each.seconds for each in self.before)
