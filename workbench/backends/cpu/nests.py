@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 from workbench.analysis.addressing import stride
-from workbench.backends.cpu.interiors import interior
 from workbench.backends.cpu.reductions import Block, ReductionPrinter
 from workbench.backends.cpu.transposes import emit_transposed
 from workbench.ir import Axis, Int, Nest, Scalar, Stage
@@ -121,12 +120,6 @@ class NestEmitter:
                 self.row_loop(self.row)
             elif self.blocked:
                 self.register_blocks([1], 1)
-            elif self.vector and (inner := interior(self.stage, out.lane)):
-                with out.block(f"if ({out.value(inner.test)})"):
-                    for store in inner.stage.stores:
-                        out.write(store)
-                with out.block("else"):
-                    self.stores()
             else:
                 self.stores()
 
