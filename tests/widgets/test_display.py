@@ -13,7 +13,8 @@ from nbclient import NotebookClient
 from pages import ODD_NAME, Page, oddly_named_model
 
 import workbench as wb
-from support import MACHINE, onnx_model
+from support import MACHINE, build, onnx_model
+from workbench.ops import primitive
 from workbench.widgets import panels
 from workbench.widgets.graph import Folding
 from workbench.widgets.live import PARTS
@@ -29,11 +30,11 @@ def every_view(ws):
         session.folding, session.show_code = Folding(budget=100), True
         for name in ws.graph.nodes:
             session.do("reveal", name=name)
+            assert session.notice is None
             session.do("fold", key=session.selection, opened=True)
             yield panels.inspector(session)
         for suggestion in ws.suggest(1):
             session.do("pick", rank=0, title=suggestion.title)
-        assert session.notice is None
         yield from (panel(session) for panel in panels.PANELS.values())
         yield panels.snapshot(session, PARTS)
         yield from (each._repr_html_() for each in (ws.cost(), ws.suggest(), ws.diff(0), *ws.profiles.values()))
@@ -97,6 +98,11 @@ def test_a_traced_function_shows_its_source_lines_and_runs_from_the_buttons():
         assert session.job.outcome.ok
 
 
+def test_a_gradient_can_be_shown():
+    ws = build(lambda x, w: primitive("tanh", x @ w).mean([0, 1]), x=["n", 8], w=[8, 4]).gradient(of="y", wrt=["w"])
+    assert any("w_grad" in Page(html).text for html in list(every_view(ws)))
+
+
 def test_the_profile_is_a_table_and_a_figure(ws):
     ws.optimize()
     profile = ws.profile(target="reference", runs=2)
@@ -125,6 +131,7 @@ def test_parts_display_alone_and_follow_the_workspace(ws):
     assert "Recognize gelu" in history.history_html
     assert 'value="7"' in history.sizes_html
     assert history.graph_html == ""
+    assert "Suggested" in ws.view().actions_html
     with pytest.raises(wb.WorkbenchError, match="did you mean 'history'"):
         ws.view("histroy")
 

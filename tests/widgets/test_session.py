@@ -60,6 +60,7 @@ def test_an_edited_form_is_carried_to_the_repeats(session, ws):
     session.do("apply")
     assert ws.history.current.transform == EveryRepeat(PackWeights(UP, 32))
     assert len(session.diff.changed) == 2
+    assert "row-major became Layout(order=(1, 0), block=(1, 32))" in Page(panels.diff(session)).text
 
 
 def test_a_refusal_gives_its_reason_and_cannot_be_applied(session, ws):

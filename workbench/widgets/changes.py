@@ -10,7 +10,7 @@ from workbench.analysis.cost import Cost
 from workbench.analysis.diff import Diff
 from workbench.ir import Node
 from workbench.units import counted, format_bytes, format_seconds
-from workbench.widgets.code import code_diff, loop_nest
+from workbench.widgets.code import code_diff, layout_text, loop_nest
 from workbench.widgets.markup import shortened
 from workbench.widgets.picture import Box, Picture, draw, flows_between
 
@@ -89,14 +89,15 @@ class Change:
         if len(self.old) != 1 or len(self.new) != 1:
             return []
         (old,), (new,) = self.old, self.new
-        loops = {"Before": loop_nest(self.diff.before, old), "After": loop_nest(self.diff.after, new)}
+        sides = (self.diff.before, old), (self.diff.after, new)
+        loops = {when: loop_nest(*side) for when, side in zip(["Before", "After"], sides, strict=True)}
         details = [f"{when}:\n{text}" for when, text in loops.items()] if loops["Before"] != loops["After"] else []
         traffic = self.diff.after.nodes[new.name].traffic
         for level, was in self.diff.before.nodes[old.name].traffic.items():
             if (was_text := format_bytes(was)) != (now_text := format_bytes(traffic[level])):
                 details.append(f"Traffic into {level}: {was_text} became {now_text}.")
         if len(old.inputs) == len(new.inputs):
-            layouts = self.diff.before.graph.layouts(old), self.diff.after.graph.layouts(new)
+            layouts = (map(layout_text, cost.graph.layouts(node)) for cost, node in sides)
             operands = zip(new.inputs + new.outputs, *layouts, strict=False)
             details += [f"{_short_name(value)}: {was} became {now}." for value, was, now in operands if was != now]
         return details

@@ -14,7 +14,7 @@ from workbench.analysis.planner import schedule_for
 from workbench.backends.code import comment
 from workbench.backends.cpu.emitter import NAME, emit
 from workbench.errors import CompileError
-from workbench.ir import Graph, Node
+from workbench.ir import ROW_MAJOR, Graph, Layout, Node
 from workbench.ir.text import kernel_text, node_text, schedule_lines
 
 _DRIVEN = "The driver runs this node between native segments."
@@ -23,6 +23,10 @@ _DRIVEN = "The driver runs this node between native segments."
 def definition(graph: Graph, node: Node) -> str:
     """The stages and their index expressions, or the graphs that a region holds."""
     return node_text(graph, node) if node.kernel.is_opaque else kernel_text(replace(node.kernel, schedule=None))
+
+
+def layout_text(layout: Layout) -> str:
+    return "row-major" if layout == ROW_MAJOR else repr(layout)
 
 
 def loop_nest(cost: Cost, node: Node) -> str:

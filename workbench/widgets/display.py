@@ -51,10 +51,13 @@ def show_workspace(workspace: Workspace) -> None:
     from IPython import get_ipython
     from IPython.display import display
 
-    if hasattr(get_ipython(), "kernel"):
-        display(view(workspace))
-    else:
+    if not hasattr(get_ipython(), "kernel"):
         print(workspace)
+        return
+    from workbench.widgets.live import views_of
+
+    # The first paint does not wait for the suggestions, which are drawn once it is on its way.
+    display(views_of(workspace).widget((), without=["actions"]))
 
 
 def write_report(workspace: Workspace, path: str | os.PathLike[str]) -> None:

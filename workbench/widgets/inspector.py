@@ -8,9 +8,9 @@ from markupsafe import Markup
 
 from workbench.analysis.cost import Cost
 from workbench.analysis.layers import Layer, nodes_of
-from workbench.ir import ROW_MAJOR, Node
+from workbench.ir import Node
 from workbench.ir.types import short_name
-from workbench.widgets.code import definition, generated_code, highlighted, loop_nest
+from workbench.widgets.code import definition, generated_code, highlighted, layout_text, loop_nest
 from workbench.widgets.graph import title_of
 from workbench.widgets.markup import render
 from workbench.widgets.metrics import Measured, format_intensity, measured_seconds, totals_of
@@ -42,10 +42,9 @@ def _operands(cost: Cost, node: Node) -> list[Operand]:
         else:
             role = "weight" if value in graph.constants or value in graph.defaults else "reads"
             neighbours = [producer] if (producer := graph.producer(value)) else []
-        found, layout = graph.type(value), graph.values[value].layout
+        found, layout = graph.type(value), layout_text(graph.values[value].layout)
         concrete = f"{short_name(found.dtype)} {shape_text(cost, value) if found.rank else 'scalar'}"
-        layout_text = "row-major" if layout == ROW_MAJOR else repr(layout)
-        operands.append(Operand(buffer.name, value, role, repr(found), concrete, layout_text, moved, neighbours))
+        operands.append(Operand(buffer.name, value, role, repr(found), concrete, layout, moved, neighbours))
     return operands
 
 

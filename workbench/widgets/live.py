@@ -92,7 +92,7 @@ class Views:
         self._stale = self._clicking = False
         workspace.observe(self._changed)
 
-    def widget(self, parts: Sequence[str]) -> Workbench:
+    def widget(self, parts: Sequence[str], without: Collection[str] = ()) -> Workbench:
         """Showing the same parts again shares one widget, so a cell that is run many times adds no work."""
         for part in parts:
             if part not in PARTS:
@@ -101,7 +101,7 @@ class Views:
             self._widgets[key] = Workbench(self, key)
         with self.session.lock:
             self.session.follow()
-            self._widgets[key].redraw(without=() if parts else ["actions"])  # the first paint does not wait for them
+            self._widgets[key].redraw(without)
         return self._widgets[key]
 
     def click(self, message: dict[str, Any]) -> None:

@@ -110,7 +110,7 @@ class Session:
     def profile(self) -> Profile | None:
         """Of the current version: on the chosen target if there is one, else on any."""
         number, profiles = self.workspace.history.current.number, self.workspace.profiles
-        others = (profile for (version, _), profile in profiles.items() if version == number)
+        others = (profile for (version, _), profile in list(profiles.items()) if version == number)
         return profiles.get((number, self.target)) or next(others, None)
 
     @property
@@ -251,7 +251,10 @@ class Session:
 
     @action
     def optimize(self) -> None:
+        before = self.workspace.history.current
         self._editable().optimize(self.target)
+        if self.workspace.history.current is before:
+            raise WorkbenchError(f"The recipe for {self.target} finds nothing more to do.")
         self.tab = "diff"
 
     @action
