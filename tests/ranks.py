@@ -3,7 +3,7 @@
 import itertools
 import math
 import queue
-from collections import defaultdict
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -36,23 +36,26 @@ def algorithms(shape):
 
 
 class QueueWire:
-    """Point-to-point messages between threads."""
+    """Point-to-point messages between threads. As in MPI, those of one pair match in the order of their posting."""
 
     def __init__(self, rank, count, queues):
-        self.rank, self.queues, self.sent = rank, queues, np.zeros(count, np.int64)
+        self.rank, self.queues, self.sent, self.posted = rank, queues, np.zeros(count, np.int64), Counter()
+
+    def _next_queue(self, *pair):
+        self.posted[pair] += 1
+        return self.queues.setdefault((*map(int, pair), self.posted[pair]), queue.Queue())
 
     def start(self, sends, receives):
         for peer, array in sends:
             if array.size:
-                self.queues[self.rank, peer].put(array.tobytes())
+                self._next_queue(self.rank, peer).put(array.tobytes())
                 self.sent[peer] += array.nbytes
+        expected = [(self._next_queue(peer, self.rank), array) for peer, array in receives if array.size]
 
         def wait():
-            for peer, array in receives:
-                if array.size:
-                    assert array.flags.c_contiguous
-                    data = self.queues[peer, self.rank].get(timeout=30)
-                    array[...] = np.frombuffer(data, array.dtype).reshape(array.shape)
+            for source, array in expected:
+                assert array.flags.c_contiguous
+                array[...] = np.frombuffer(source.get(timeout=30), array.dtype).reshape(array.shape)
 
         return wait
 
@@ -67,7 +70,7 @@ def assert_distributed(ws, feeds, expected, backend="reference", **tolerances):
     schedule_collectives(ws)
     graph, grid = connected(ws.graph, ws.setting)
     count = math.prod(grid)
-    queues = defaultdict(queue.Queue, {pair: queue.Queue() for pair in itertools.permutations(range(count), 2)})
+    queues = {}
     programs = [
         RankProgram(rank_graph(graph, grid, rank), ws.setting, QueueWire(rank, count, queues), 1, backend)
         for rank in range(count)

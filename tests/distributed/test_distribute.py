@@ -22,9 +22,10 @@ from workbench.distributed import (
     holdings,
     predict,
     scaling,
+    schedule_of,
 )
 from workbench.errors import InputError, NotApplicable
-from workbench.ops import Reduce, Softmax
+from workbench.ops import Gather, Reduce, Softmax
 from workbench.ops.communication import Collective
 from workbench.transforms import Draft, Expand
 
@@ -124,9 +125,25 @@ def test_random_splits_are_always_right(seed):
     assert_distributed(ws, feeds, expected, atol=1e-4)
 
 
+def test_other_work_runs_while_rows_are_in_flight():
+    def function(table, ids, dense, weights):
+        return table.apply(Gather(), ids) * (dense @ weights)
+
+    table, weights = normal(300, 4), normal(3, 4)
+    ws = build(function, table=table, ids=(np.int64, ["n"]), dense=["n", 3], weights=weights)
+    ws.apply(ShardEmbedding(3))
+    feed = {"ids": np.array([299, 0, 150, -1, 7]), "dense": normal(5, 3)}
+    expected = {"y": table[feed["ids"]] * (feed["dense"] @ weights)}
+    for program in assert_distributed(ws, [feed], lambda _: expected, "cpu"):
+        order = [node.label for node in program.graph.nodes.values() if node.label in ("sharded lookup", "matmul")]
+        assert order == ["sharded lookup", "matmul", "sharded lookup"]
+
+
 def test_an_algorithm_outlasts_later_steps():
     ws, _, _ = example_case("encoder", TensorParallel((2, 2), 1), LowerCollective("line"), ByBatch((2, 2)))
     assert {node.op.algorithm.kind for node in ws.graph.nodes.values() if isinstance(node.op, Collective)} == {"line"}
+    name = "layer.0/attention/output/MatMul/terms/all-reduce"
+    assert schedule_of(ws, name).traffic.sum() == predict(ws).traffic.nodes[name] > 0
 
 
 def test_another_transformation_cannot_break_a_distributed_version():

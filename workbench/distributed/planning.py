@@ -5,13 +5,16 @@ from typing import Protocol
 
 from workbench.analysis.machine import Setting
 from workbench.analysis.network.cluster import Cluster
+from workbench.analysis.network.collectives import CollectiveSchedule
 from workbench.analysis.network.records import Holdings, Report, Scaling
+from workbench.analysis.network.traffic import group_schedule
 from workbench.backends.program import Arrays, Feed, find_sizes, take_inputs
 from workbench.backends.reference import ReferenceProgram
 from workbench.errors import InputError
 from workbench.ir import Graph, GraphBuilder
 from workbench.ir.graph import close_match
-from workbench.ops.communication import Lookup
+from workbench.ir.placement import groups
+from workbench.ops.communication import Collective, Lookup
 from workbench.transforms import Transform
 from workbench.transforms.distribution import ChooseDistribution, prediction
 from workbench.transforms.distribution.connecting import node_sharding, placements
@@ -56,6 +59,13 @@ def scaling(
         graph, titles[count] = (how(count) if how else ChooseDistribution(count, cluster)).attempt(whole, ws.setting)
         reports[count] = prediction.predict(graph, ws.setting, cluster or Cluster())
     return Scaling(titles, reports)
+
+
+def schedule_of(ws: Workspace, node: str) -> CollectiveSchedule:
+    """What a lowered collective node runs at the typical sizes, in the first of its groups of ranks."""
+    if not isinstance(op := ws.graph[node].op, Collective) or op.algorithm.kind == "native":
+        raise InputError(f"{node} is not a collective that LowerCollective has given a schedule")
+    return group_schedule(op, ws.setting.sizes, groups(op.grid, op.along)[0])
 
 
 def holdings(ws: Workspace, value: str) -> Holdings:

@@ -61,7 +61,8 @@ class Worker:
             self.wire.barrier(np.arange(header["ranks"]))
             outputs = program.run(sizes, inputs, timeline := np.zeros(len(graph.nodes) + 1))
             answer["seconds"] = dict(zip(graph.nodes, np.diff(timeline).tolist(), strict=True))
-            answer |= {"sent": self.wire.sent[: header["ranks"]].tolist(), "sent by node": program.sent_by_node}
+            answer["sent"] = self.wire.sent[: header["ranks"]].tolist()
+            answer["sent by node"] = program.session.sent_by_node
         else:
             outputs = program.run(sizes, inputs)
         if self.wire.rank:

@@ -138,9 +138,14 @@ class Lookup(DriverOperator):
 
 @dataclass(frozen=True)
 class OnRank(DriverOperator):
-    """One rank's part in a communication. The MPI backend runs it."""
+    """One rank's part in a communication. The MPI backend runs it.
+
+    One that only `starts` gives an array that is still being filled, for a later one that only `finishes`.
+    """
 
     op: Communication | Lookup
+    starts: bool = True
+    finishes: bool = True
 
     @property
     def label(self) -> str:

@@ -156,7 +156,7 @@ def _positions(schedule: CollectiveSchedule) -> np.ndarray:
     if not schedule.algorithm.shape and schedule.algorithm.kind in ("native", "ring", "two-way ring"):
         return -1j * np.exp(2j * np.pi * ranks / schedule.ranks) * schedule.ranks / 6
     node, seat = np.divmod(ranks, concentration)
-    return node % width + 1j * (node // width) + 0.4 * (1 + 1j) * seat / concentration
+    return node % width + 1j * (node // width) + 0.7 * (1 + 1j) * seat / concentration
 
 
 def _arrows(schedule: CollectiveSchedule, number: int, positions: np.ndarray) -> dict[str, Any]:
@@ -166,6 +166,7 @@ def _arrows(schedule: CollectiveSchedule, number: int, positions: np.ndarray) ->
     span = end - start
     margin = span / abs(span) * np.minimum(0.1, abs(span) / 4)
     points = np.stack([start + margin, (start + end) / 2 + span * 0.09j, end - margin], axis=1).round(3).tolist()
+    solid = {"opacity": 1, "line": {"width": 0}}
     verb = "combine" if step.combine else "copy"
     notes = zip(step.sources.tolist(), step.destinations.tolist(), step.sizes.tolist(), strict=True)
     return {
@@ -175,7 +176,7 @@ def _arrows(schedule: CollectiveSchedule, number: int, positions: np.ndarray) ->
         "x": [value for arrow in points for value in (*(point.real for point in arrow), None)],
         "y": [value for arrow in points for value in (*(point.imag for point in arrow), None)],
         "line": {"color": ORANGE if step.combine else BLUE, "width": 1.5, "shape": "spline"},
-        "marker": {"symbol": "arrow", "angleref": "previous", "size": [0, 0, 10, 0] * len(points)},
+        "marker": {"symbol": "arrow", "angleref": "previous", "size": [0, 0, 11, 0] * len(points), **solid},
         "hovertext": [f"{a} to {b}: {verb} {format_bytes(size)}" for a, b, size in notes for _ in range(4)],
     }
 
@@ -199,7 +200,7 @@ def _schedule(schedule: CollectiveSchedule) -> Figure:
         step = schedule.steps[number]
         stage = " \N{DOUBLE VERTICAL LINE} ".join(name for name, _ in schedule.stages[step.stage])
         messages = counted(len(step.sizes), "message")
-        label = f"{number + 1}: {'combine' if step.combine else 'copy'} along {stage}, {messages}"
+        label = f"{number + 1}: {'combine' if step.combine else 'copy'} ({stage}), {messages}"
         return {"label": label, "method": "restyle", "args": [{"visible": [True, *(each == number for each in shown)]}]}
 
     slider = {"steps": list(map(stop, shown)), "font": {"color": "rgba(0, 0, 0, 0)", "size": 1}, "pad": {"b": 10}}

@@ -18,7 +18,8 @@ from workbench.ir.regions import Driver
 from workbench.ir.types import concrete
 from workbench.ops.communication import Collective, Halo, Lookup, Move, OnRank, checked_rows
 
-Action = Callable[..., np.ndarray]
+Finish = Callable[[], None]
+Action = Callable[..., tuple[np.ndarray, Finish]]  # starts; its result is whole once it has been finished
 _REMEMBERED_SIZES = 64
 
 
@@ -40,18 +41,21 @@ def _move(op: Move, wire: Wire, sizes: Sizes, shape: tuple[int, ...]) -> Action:
     outgoing = {peer: overlap(rank, peer, held_from[rank]) for peer in np.flatnonzero(allowed[rank]).tolist()}
     incoming = {peer: overlap(peer, rank, from_[rank]) for peer in np.flatnonzero(allowed[:, rank]).tolist()}
 
-    def run(held: np.ndarray) -> np.ndarray:
+    def run(held: np.ndarray) -> tuple[np.ndarray, Finish]:
         result = np.empty(shape, held.dtype)
         places = {peer: result[box] for peer, box in incoming.items() if peer != rank}
         landing = {peer: a if a.flags.c_contiguous else np.empty(a.shape, a.dtype) for peer, a in places.items()}
         wait = wire.start([(peer, held[box]) for peer, box in outgoing.items() if peer != rank], [*landing.items()])
         if rank in incoming:
             result[incoming[rank]] = held[outgoing[rank]]
-        wait()
-        for peer, place in places.items():
-            if landing[peer] is not place:
-                place[...] = landing[peer]
-        return result
+
+        def finish() -> None:
+            wait()
+            for peer, place in places.items():
+                if landing[peer] is not place:
+                    place[...] = landing[peer]
+
+        return result, finish
 
     return run
 
@@ -70,13 +74,16 @@ def _halo(op: Halo, wire: Wire, sizes: Sizes, shape: tuple[int, ...]) -> Action:
     kept, keeping = (slice(start - origin, stop - origin) for origin in (held_from[place], from_[place]))
     fetched = plan.own.remote - from_[place]
 
-    def run(held: np.ndarray) -> np.ndarray:
+    def run(held: np.ndarray) -> tuple[np.ndarray, Finish]:
         result = np.empty(shape, held.dtype)
         rows, window = held.swapaxes(0, dimension), result.swapaxes(0, dimension)
-        finish = plan.start(rows)
+        remote = plan.start(rows)
         window[keeping] = rows[kept]
-        window[fetched] = finish()
-        return result
+
+        def finish() -> None:
+            window[fetched] = remote()
+
+        return result, finish
 
     return run
 
@@ -85,15 +92,18 @@ def _lookup(op: Lookup, wire: Wire, sizes: Sizes, shape: tuple[int, ...]) -> Act
     group, place = _own_group(op.grid, op.along, wire.rank)
     blocks = Partition.uniform(op.rows, len(group))
 
-    def run(table: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    def run(table: np.ndarray, indices: np.ndarray) -> tuple[np.ndarray, Finish]:
         rows = checked_rows(indices.ravel(), op.rows)
         found = IndexMap.of_reads(blocks, place, rows)
-        finish = ExchangePlan.negotiate(wire, group, found).start(table)
+        remote = ExchangePlan.negotiate(wire, group, found).start(table)
         result, numbers = np.empty((len(rows), *table.shape[1:]), table.dtype), found.to_local(rows)
         local = numbers < found.local_size
         result[local] = table[numbers[local]]
-        result[~local] = finish()[numbers[~local] - found.local_size]
-        return result.reshape(shape)
+
+        def finish() -> None:
+            result[~local] = remote()[numbers[~local] - found.local_size]
+
+        return result.reshape(shape), finish
 
     return run
 
@@ -144,10 +154,11 @@ def _collective(op: Collective, wire: Wire, sizes: Sizes, shape: tuple[int, ...]
             _run_step(wire, group, place, messages, buffer, combiner)
         return buffer[own] if combiner and cut else buffer
 
-    def run(held: np.ndarray) -> np.ndarray:
+    def run(held: np.ndarray) -> tuple[np.ndarray, Finish]:
         if op.algorithm.barrier:
             wire.barrier(group)
-        return (native if is_native else scheduled)(held.transpose(order)).reshape(arranged).transpose(back)
+        flat = (native if is_native else scheduled)(held.transpose(order))
+        return flat.reshape(arranged).transpose(back), lambda: None
 
     return run
 
@@ -155,22 +166,41 @@ def _collective(op: Collective, wire: Wire, sizes: Sizes, shape: tuple[int, ...]
 _PREPARE: dict[type, Callable[..., Action]] = {Move: _move, Halo: _halo, Lookup: _lookup, Collective: _collective}
 
 
-@dataclass(frozen=True, eq=False)
-class Connected(OnRank):
-    """A rank's part in a communication, with the wire to do it on."""
+@dataclass
+class Session:
+    """What the communication nodes of one program on one rank share."""
 
     wire: Wire
-    count: Callable[[int], None]  # is told the bytes that each run sent
+    sent_by_node: dict[str, int] = field(default_factory=dict)  # in the last run
+    unfinished: dict[int, Finish] = field(default_factory=dict)  # by the identity of the array that is being filled
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Connected(OnRank):
+    """A rank's part in the communication `node`, with the wire to do it on."""
+
+    node: str
+    session: Session
     actions: dict[tuple[int, ...], Action] = field(default_factory=dict)
 
-    def run(self, driver: Driver, operands: Sequence[Any]) -> Sequence[Any]:
-        sizes = driver.sizes
-        if (action := self.actions.get(key := tuple(sizes.values()))) is None:
+    def _action(self, sizes: Sizes) -> Action:
+        if (key := tuple(sizes.values())) not in self.actions:
             if len(self.actions) >= _REMEMBERED_SIZES:
                 self.actions.clear()
             shape = concrete(self.results[0].shape, sizes)
-            action = self.actions[key] = _PREPARE[type(self.op)](self.op, self.wire, sizes, shape)
-        before = sum(self.wire.sent.tolist())
-        result = action(*operands)
-        self.count(sum(self.wire.sent.tolist()) - before)
+            self.actions[key] = _PREPARE[type(self.op)](self.op, self.session.wire, sizes, shape)
+        return self.actions[key]
+
+    def run(self, driver: Driver, operands: Sequence[Any]) -> Sequence[Any]:
+        session = self.session
+        if self.starts:
+            before = session.wire.sent.sum()
+            result, finish = self._action(driver.sizes)(*operands)
+            session.sent_by_node[self.node] = int(session.wire.sent.sum() - before)
+        else:
+            result, finish = operands[0], session.unfinished.pop(id(operands[0]))
+        if self.finishes:
+            finish()
+        else:
+            session.unfinished[id(result)] = finish
         return [result]

@@ -3,7 +3,6 @@
 import os
 import socket
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ import psutil
 
 from workbench.analysis.machine import Setting
 from workbench.backends.cpu.toolchain import available_cores
-from workbench.backends.mpi.communicating import Connected
+from workbench.backends.mpi.communicating import Connected, Session
 from workbench.backends.mpi.wire import Wire
 from workbench.backends.program import Arrays
 from workbench.backends.targets import TARGETS
@@ -38,11 +37,10 @@ class RankProgram:
     def __init__(self, graph: Graph, setting: Setting, wire: Wire, threads: int = 1, backend: str = "cpu") -> None:
         setting = Setting.of(setting.sizes, setting.machine.on_cores(threads))
         builder = GraphBuilder(tuned(graph, setting, backend))
-        self.sent_by_node: dict[str, int] = {}  # in the last run
+        self.session = Session(wire)
         for node in list(builder.nodes.values()):
             if isinstance(node.op, OnRank):
-                count = partial(self.sent_by_node.__setitem__, node.name)
-                builder.update(node, op=Connected(node.op.op, wire, count, results=node.op.results))
+                builder.update(node, op=Connected(**vars(node.op), node=node.name, session=self.session))
         self.graph, self.wire = builder.finish(), wire
         self.program = TARGETS[backend](self.graph, setting, threads)
 

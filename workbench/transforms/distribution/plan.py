@@ -13,6 +13,7 @@ from workbench.ir.regions import DYNAMIC
 from workbench.ops import Gather
 from workbench.ops.communication import Lookup, Sharded, Split
 from workbench.transforms.distribution.connecting import connect, disconnect, grid_of
+from workbench.transforms.distribution.overlap import ordered_for_overlap
 from workbench.transforms.distribution.peeling import peel_reduction
 from workbench.transforms.draft import Draft
 
@@ -173,4 +174,4 @@ def connected(graph: Graph, setting: Setting) -> tuple[Graph, Grid]:
             'this version is not distributed; first call optimize("mpi", ranks=...), or apply Distribute'
         )
     Plan(draft := Draft(graph, setting), grid).commit()
-    return draft.finish(), grid
+    return ordered_for_overlap(draft.finish()), grid

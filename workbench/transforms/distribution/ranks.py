@@ -9,7 +9,20 @@ import numpy as np
 
 from workbench.analysis.machine import Setting
 from workbench.analysis.sharding import block_placement, splittable_axes, stages_over
-from workbench.ir import Axis, Buffer, Constant, Graph, GraphBuilder, Int, Kernel, Scalar, Shape, Stage, TensorType
+from workbench.ir import (
+    Axis,
+    Buffer,
+    Constant,
+    Graph,
+    GraphBuilder,
+    Int,
+    Kernel,
+    Node,
+    Scalar,
+    Shape,
+    Stage,
+    TensorType,
+)
 from workbench.ir.integers import symbols_of
 from workbench.ir.kernel import Operator, loop_over, real_axes
 from workbench.ir.placement import PLACE, REPLICATED, Grid, Placement
@@ -19,6 +32,7 @@ from workbench.ir.types import BOOL, concrete
 from workbench.ops.communication import Communication, Lookup, OnRank, Sharded, Split
 from workbench.transforms.base import Draft
 from workbench.transforms.distribution.connecting import is_weight, node_sharding, placements
+from workbench.transforms.distribution.overlap import ARRIVAL, overlapped
 from workbench.transforms.recipe import ANY_TARGET, recipe
 
 SIZES = "<sizes>"  # an empty input whose shape tells a rank the sizes, which its own share would not
@@ -115,19 +129,28 @@ def rank_graph(graph: Graph, grid: Grid, rank: int, parameters: Mapping[str, Con
     for name in graph.inputs:
         if not is_weight(graph, name):
             local.add_input(name, local_type(name))
+    early, in_flight = overlapped(graph), dict[str, Node]()
     for node in graph.nodes.values():
+        for value in filter(in_flight.__contains__, node.inputs):
+            started = in_flight.pop(value)
+            assert isinstance(started.op, OnRank)
+            arrival = replace(started.op, starts=False, finishes=True)
+            local.add(arrival, started.outputs, [value], name=started.name + ARRIVAL, origins=started.origins)
         found = node_sharding(node, grid)
         operands = zip(node.inputs + node.outputs, found.needs + found.results, strict=True)
         boxes = tuple(box(value, held.get(value, need)) for value, need in operands)
         op: Operator = node.op
         if isinstance(op, Communication | Lookup):
-            op = OnRank(op, results=tuple(map(local_type, node.outputs)))
+            op = OnRank(op, finishes=node.name not in early, results=tuple(map(local_type, node.outputs)))
         elif isinstance(op, Sharded):
             op = local_kernel(node.kernel, grid, op.splits, rank, boxes)
         elif not node.kernel.is_opaque:
             op = replace(node.kernel, schedule=None)
         inputs = [share(v, part) if is_weight(graph, v) else v for v, part in zip(node.inputs, boxes, strict=False)]
-        local.add(op, inputs, node.outputs, name=node.name, label=node.label, origins=node.origins)
+        outputs = None if node.name in early else node.outputs
+        added = local.add(op, inputs, outputs, name=node.name, label=node.label, origins=node.origins)
+        if node.name in early:
+            in_flight[node.outputs[0]] = added
     local.outputs = [name for name in graph.outputs if graph.producer(name)]
     for requirement in graph.requirements:
         local.require(requirement)
@@ -148,7 +171,9 @@ def seconds_by_node(graph: Graph, seconds: Mapping[str, float]) -> np.ndarray:
     totals, pending = np.zeros(len(places)), list[float]()
     for name, taken in seconds.items():
         pending.append(taken)
-        if name in places:
+        if name.endswith(ARRIVAL) and name.removesuffix(ARRIVAL) in places:
+            totals[places[name.removesuffix(ARRIVAL)]] += pending.pop()
+        elif name in places:
             # Work that leads up to a communication is still computing.
             totals[max(places[name] - graph[name].kernel.is_opaque, 0)] += math.fsum(pending[:-1])
             totals[places[name]] += pending[-1]
