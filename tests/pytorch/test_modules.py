@@ -7,7 +7,7 @@ import pytest
 
 import workbench as wb
 from support import MACHINE, normal, onnx_model, relative_error
-from workbench.distributed import ByBatch
+from workbench.distributed import ByBatch, Ranks, measure
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("onnxscript")
@@ -111,6 +111,7 @@ def test_tied_embedding_with_padding_and_cross_entropy():
     assert_gradients_match_autograd(module, [tokens, labels], wb.from_torch(module, (tokens, labels), machine=MACHINE))
 
 
+@pytest.mark.slow
 def test_detach_and_no_grad_stop_the_gradient_even_after_fusion():
     def function(self, x):
         y = self.linear(x)
@@ -125,6 +126,7 @@ def test_detach_and_no_grad_stop_the_gradient_even_after_fusion():
     assert_gradients_match_autograd(module, [x], ws)
 
 
+@pytest.mark.slow
 def test_activations_at_zero_and_far_from_it():
     functions = [torch.sigmoid, torch.tanh, torch.relu, torch.abs, functional.softplus, functional.silu]
     functions += [functional.gelu, functional.elu, functional.mish]
@@ -162,6 +164,7 @@ def test_training_follows_the_loss_curve_of_pytorch():
         assert relative_error(untrained(x), module(x)) > 0.5
 
 
+@pytest.mark.slow
 def test_torch_compile_trains_and_updates_running_statistics():
     module = nn.Sequential(nn.Linear(6, 8, bias=False), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 3))
     twin = copy.deepcopy(module)
@@ -256,11 +259,13 @@ def test_sizes_that_would_take_another_branch_are_refused():
             ours(torch.ones(2, columns))
 
 
+@pytest.mark.slow
 def test_a_recurrent_layer():
     module, x = Calls(lambda self, x: self.lstm(x)[0], lstm=nn.LSTM(4, 5, batch_first=True)), torch.randn(2, 6, 4)
     assert_gradients_match_autograd(module, [x], wb.from_torch(module, x, machine=MACHINE))
 
 
+@pytest.mark.slow
 def test_a_step_sharded_by_batch_on_two_ranks_gives_the_same_gradients():
     pytest.importorskip("mpi4py")
     module = Calls(lambda self, x, labels: functional.cross_entropy(self.net(x), labels), net=classifier())
@@ -268,17 +273,18 @@ def test_a_step_sharded_by_batch_on_two_ranks_gives_the_same_gradients():
     ws = wb.from_torch(module, (x, labels), dynamic={"x.0": batch, "x.1": batch}, machine=MACHINE)
     step = ws.gradient(wrt=[name for name, _ in module.named_parameters()])
     step.apply(ByBatch(2))
-    program = step.compile("mpi", threads=1)
     optimizer = torch.optim.SGD(module.parameters(), 0.5)
-    for _ in range(2):
-        optimizer.zero_grad()
-        (loss := module(x, labels)).backward()
-        found = program({"x.0": x, "x.1": labels, **dict(module.named_parameters())})
-        close(found["output"], loss)
-        for name, weight in module.named_parameters():
-            close(found[f"{name}_grad"], weight.grad)
-        optimizer.step()
-    assert "allreduce" in program.source.lower().replace("_", "")
+    with Ranks(2) as ranks:
+        program = step.compile("mpi", threads=1, on=ranks)
+        for _ in range(2):
+            optimizer.zero_grad()
+            (loss := module(x, labels)).backward()
+            found = program(feed := {"x.0": x, "x.1": labels, **dict(module.named_parameters())})
+            close(found["output"], loss)
+            for name, weight in module.named_parameters():
+                close(found[f"{name}_grad"], weight.grad)
+            optimizer.step()
+        assert measure(program, feed).traffic.bytes >= sum(weight.nbytes for weight in module.parameters())
 
 
 def test_refusals():

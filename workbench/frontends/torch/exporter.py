@@ -159,4 +159,5 @@ def import_module(
     for name, default in defaults.items():
         if name not in weights:  # the module never uses it
             builder.add_input(name, default.type)
-    return Exported(replace(builder.finish(), inputs=(*inputs, *state), defaults=defaults), updates)
+    # The ONNX model cannot stand in for sizes that break a requirement: it holds only the branches that were traced.
+    return Exported(replace(builder.finish(), inputs=(*inputs, *state), defaults=defaults, fallback=None), updates)
