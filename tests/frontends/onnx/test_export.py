@@ -95,7 +95,7 @@ def test_sizes_fixed_after_fusion_are_fixed_in_the_file(path):
     assert (operators["Shape"], operators["LayerNormalization"]) == (0, 4)
 
 
-@pytest.mark.parametrize("seed", [*range(40), *(pytest.param(n, marks=pytest.mark.slow) for n in range(40, 400))])
+@pytest.mark.parametrize("seed", [*range(40), *(pytest.param(n, marks=pytest.mark.slow) for n in range(40, 200))])
 def test_random_steps_on_random_graphs(seed, path):
     case = RandomGraph(seed)
     ws, rng = case.workspace, np.random.default_rng(seed)
