@@ -116,7 +116,10 @@ class GraphView:
         if not self.binders or (source := self.producer(value)) is None or not source.binds:
             return False
         # Fusion can leave a requirement as the only user of a size, and the fused kernel still relies on it.
-        users: tuple[Requirement | Node, ...] = (*self._conditions(), *(node for node in self.nodes.values() if node is not source))
+        users: tuple[Requirement | Node, ...] = (
+            *self._conditions(),
+            *(node for node in self.nodes.values() if node is not source),
+        )
         return any(not user.symbols.isdisjoint(source.binds) for user in users)
 
     def _conditions(self) -> Iterable[Requirement]:

@@ -104,7 +104,7 @@ class Scope:
         if any(node.output[len(results) :]):
             raise ModelError(f"only its first {len(results)} of {len(node.output)} outputs are supported")
         renamed: dict[str, str] = {}
-        for name, value in zip(node.output, [result and result.name for result in results], strict=False):
+        for name, value in zip(node.output, [each.name if each else None for each in results], strict=False):
             if name in self.bound:
                 raise ModelError(f"{name!r} is produced twice")
             if not name or value is None:

@@ -15,7 +15,7 @@ from onnx import helper
 from workbench.frontends.onnx.control.opaque import Interpreted, interprets
 from workbench.frontends.onnx.registry import lowers
 from workbench.ir import Requirement
-from workbench.ir.integers import total
+from workbench.ir.integers import evaluate, total
 from workbench.ir.regions import DYNAMIC
 from workbench.ops import Slice, Tensor, concat
 from workbench.ops.broadcasting import normalize_axis
@@ -128,7 +128,7 @@ def _members(sequence: Tensor) -> list[Tensor] | None:
 
 @lowers("SequenceInsert")
 def sequence_insert(sequence: Tensor, member: Tensor, position: Tensor | None = None, *, site: Site) -> Any:
-    members, place = _members(sequence), position and known_array(position)
+    members, place = _members(sequence), None if position is None else known_array(position)
     if members is None or len(members) >= _MOST_MEMBERS or (position is not None and place is None):
         return site.interpret(site.node, site.inputs)
     return _run(site, "SequenceConstruct", *insert(members, member, place))
@@ -159,8 +159,8 @@ def split_to_sequence(x: Tensor, split: Tensor | None = None, *, axis: int = 0, 
     lengths = None if x.type == DYNAMIC else [1] if split is None else known_integers(split)
     if lengths and (split is None or split.rank == 0):
         extent, (chunk,) = x.shape[axis], lengths
-        few = isinstance(extent, int) and isinstance(chunk, int) and extent <= chunk * _MOST_MEMBERS
-        lengths = _lengths(extent, chunk) if few else None  # type: ignore[arg-type, assignment]
+        fixed = isinstance(extent, int) and isinstance(chunk, int) and extent <= chunk * _MOST_MEMBERS
+        lengths = [*_lengths(evaluate(extent, {}), evaluate(chunk, {}))] if fixed else None
     if not lengths:
         return site.interpret(site.node, site.inputs)
     axis, reason = normalize_axis(axis, x.rank), f"{site.graph.stem}: the parts {lengths} do not make up {x.type}"

@@ -31,10 +31,11 @@ _OPSET_OF_ACTIVATIONS = 22
 def _activation(name: str, numbers: dict[str, Iterator[float]]) -> Activation:
     known = next((each for each in _PARAMETERS if each.lower() == name.lower()), "")
     lowering = find_lowering("", known, _OPSET_OF_ACTIVATIONS)
-    if (function := lowering.function if lowering else _NO_LONGER_OPERATORS.get(known)) is None:
+    function: Callable[..., Any] | None = lowering.function if lowering else _NO_LONGER_OPERATORS.get(known)
+    if function is None:
         raise ModelError(f"there is no activation {name!r}")
     given = {each: number for each in _PARAMETERS[known] if (number := next(numbers[each], None)) is not None}
-    return partial(function, **given)  # type: ignore[arg-type]
+    return partial(function, **given)
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,7 @@ def regex_full_match(x: np.ndarray, *, pattern: str = "") -> np.ndarray:
 
 @interprets("StringSplit")
 def string_split(x: np.ndarray, *, delimiter: str = "", maxsplit: int = -1) -> tuple[np.ndarray, np.ndarray]:
-    pieces = [text.split(delimiter or None, maxsplit) if text else [] for text in x.flat]
+    pieces: list[list[str]] = [text.split(delimiter or None, maxsplit) if text else [] for text in x.flat]
     width = max(map(len, pieces), default=0)
     padded = np.array([row + [""] * (width - len(row)) for row in pieces], object).reshape(*x.shape, width)
     return padded, np.array([len(row) for row in pieces], np.int64).reshape(x.shape)
