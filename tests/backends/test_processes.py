@@ -121,6 +121,7 @@ def succeeds(process):
     return process.communicate()[0].strip() == b"[3. 6.]"
 
 
+@pytest.mark.slow
 def test_the_cache_survives_a_killed_writer_concurrent_compiles_and_damage(tmp_path):
     killed = start(tmp_path, "die")
     assert not succeeds(killed) and killed.returncode == -signal.SIGKILL

@@ -82,6 +82,16 @@ def test_a_loop_that_slices_by_its_counter(agrees):
     agrees(model, {"x": normal(4, 3)})
 
 
+def test_a_stack_of_no_trips_has_its_declared_type(agrees):
+    model = onnx_model("""g (int64 trips, int64[2, 2] x, int64[1] axis) => (int64[t, 2] y) {
+        y = Loop(trips, "") <body = b (int64 i, bool c) => (bool d, int64[2] r) {
+            d = Identity(c)
+            r = ReduceSum<keepdims = 0>(x, axis)
+        }>
+    }""")
+    agrees(model, *({"trips": trips, "x": np.array([[1, 2], [3, 4]]), "axis": np.array([1])} for trips in (0, 2)))
+
+
 def test_scan_axes_and_directions(agrees):
     model = onnx_model("""g (float[2] first, float[2, t] x, float[t, 2] z) => (float[2] last, float[2, t] y) {
         last, y = Scan(first, x, z) <num_scan_inputs = 2, scan_input_axes = [-1, 0], scan_input_directions = [1, 0],

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 import onnx
 
 from workbench.errors import ModelError
+from workbench.frontends.onnx.declared import our_type
 from workbench.frontends.onnx.registry import NeedsValue, lowers, require_tensors
-from workbench.ir import Requirement
-from workbench.ir.regions import DYNAMIC
+from workbench.ir import Requirement, Symbol
+from workbench.ir.regions import DYNAMIC, Forward
 from workbench.ops import Gather, Tensor
 from workbench.ops.broadcasting import normalize_axis
 from workbench.ops.control import ENDLESS, Body, Trip, branch, loop
@@ -23,6 +24,19 @@ if TYPE_CHECKING:
 
 def flipped(x: Tensor, axis: int = 0) -> Tensor:
     return x.slice({axis: (None, None, -1)})
+
+
+def _stackable(values: Sequence[Tensor], body: onnx.GraphProto, site: Site) -> list[Tensor]:
+    """The body's last outputs. A dynamic one takes its declared type, which a stack of no trips must have too."""
+
+    def typed(value: Tensor, info: onnx.ValueInfoProto) -> Tensor:
+        if value.type != DYNAMIC or site.scope.exact:
+            return value
+        found = our_type(info.type, lambda position, name: value.graph.fresh_symbol())
+        binds = tuple(extent for extent in found.shape if isinstance(extent, Symbol))
+        return value.apply(Forward(results=(found,), binds=binds))
+
+    return list(map(typed, values, body.output[len(body.output) - len(values) :]))
 
 
 @lowers("If")
@@ -44,7 +58,7 @@ def while_loop(
 ) -> list[Tensor]:
     def step(inner: Body, trip: Tensor, carried: list[Tensor]) -> Trip:
         going, *results = site.subgraph(body, [trip, Tensor.constant(inner.graph, True), *carried], inner, trip)
-        return Trip(results[: len(carried)], results[len(carried) :], going)
+        return Trip(results[: len(carried)], _stackable(results[len(carried) :], body, site), going)
 
     return loop(site.graph, trips or ENDLESS, initial, step, condition, exact=site.scope.exact)
 
@@ -73,7 +87,7 @@ def scan(
     def step(inner: Body, trip: Tensor, carried: list[Tensor]) -> Trip:
         slices = [inner.capture(x).apply(Gather(axis), trip) for x, axis in scanned]
         results = site.subgraph(body, [*carried, *slices], inner, trip)
-        return Trip(results[:states], results[states:])
+        return Trip(results[:states], _stackable(results[states:], body, site))
 
     results = loop(site.graph, length, inputs[:states], step, exact=site.scope.exact)
     for place, stack in enumerate(results[states:]):
