@@ -149,6 +149,8 @@ def lab(options: argparse.Namespace) -> int:
     folder = options.folder.expanduser()
     copy_notebooks(folder)
     arguments = [f"--ServerApp.root_dir={folder}", f"--LabApp.default_url=/lab/tree/{FIRST_NOTEBOOK}", *options.others]
+    if os.geteuid() == 0:  # as in most containers; the server still listens on loopback only, behind its token
+        arguments.append("--allow-root")
     os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", *arguments])
 
 
