@@ -198,6 +198,12 @@ def test_a_job_runs_in_the_background_and_holds_edits_back(session, ws, job, mon
     assert (len(ws.history), list(ws.profiles)) == (1, [(0, "reference")] * (job == "profile"))
 
 
+def test_mpi_is_offered_once_a_version_is_distributed(session, ws):
+    assert "mpi" not in Page(panels.run(session)).text.split()
+    ws.optimize("mpi", ranks=2)
+    assert "mpi" in Page(panels.run(session)).text.split()
+
+
 def test_a_job_that_fails_says_why(session):
     session.do("choose", target="abacus")
     session.do("start", job="profile")

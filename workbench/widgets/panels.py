@@ -157,7 +157,7 @@ def run(session: Session) -> Markup:
     return render(
         "run",
         session=session,
-        targets=list(TARGETS),
+        targets=dict.fromkeys([*TARGETS, *(each.target for each in session.workspace.history if each.target)]),
         titles=PLOT_TITLES,
         available=available,
         plot=plot,
