@@ -21,9 +21,9 @@ from workbench.transforms import ChangeLayout, Draft, EveryRepeat, PackWeights, 
 EXTENTS = [1, 2, 3, 5, 7, 16, 17, 33, 70, Symbol("p"), Symbol("p"), Symbol("q")]
 MOST_ELEMENTS = 60_000
 KINDS = """AbsorbView ChangeLayout Collapse ComputeUsedSlices Expand Fission FoldConstants FoldPadding FuseElementwise
-FuseEpilogue FuseSiblings FuseStages Interchange LiftEinsum LocalBuffer MergeDuplicates MergeProducts PackWeights
-PackInKernel Parallelize PropagateLayouts RecognizeAttention Recompute RemoveUnusedResults ReorderEinsum ReuseBuffer ShrinkBroadcast
-ShareChunks Simplify Specialize SplitReduction Tile TileSweeps Unroll Vectorize"""
+FuseEpilogue FuseSiblings FuseStages Interchange LiftEinsum LocalBuffer MergeDuplicates MergeProducts PackInKernel
+PackWeights Parallelize PropagateLayouts RecognizeAttention Recompute RemoveUnusedResults ReorderEinsum ReuseBuffer
+ShareChunks ShrinkBroadcast Simplify Specialize SplitReduction Tile TileSweeps Unroll Vectorize"""
 
 RARE_KINDS = (
     "ComputeUsedSlices FoldPadding LiftEinsum MergeProducts RecognizeAttention ReorderEinsum Simplify TileSweeps"

@@ -60,7 +60,7 @@ def run_sequence(seed, steps=8):
         raise
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_steps_keep_results(seed):
     run_sequence(seed)
 
@@ -99,6 +99,6 @@ def test_random_steps_keep_the_cases_that_optimisers_get_wrong(case, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(16, 100))
+@pytest.mark.parametrize("seed", range(12, 100))
 def test_many_more_random_steps_keep_results(seed):
     run_sequence(seed, steps=4 + seed % 16)

@@ -64,6 +64,7 @@ def test_passes_are_listed_and_can_be_skipped(ws):
     assert not any("attention" in label or "matmul+" in label for label in labels(ws))
 
 
+@pytest.mark.slow
 def test_optimize_makes_calls_in_proportion_to_the_layers():
     def calls(layers):
         ws, profile = wb.load(encoder(layers), sizes=SIZES, machine=MACHINE), cProfile.Profile()
