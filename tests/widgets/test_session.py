@@ -199,9 +199,9 @@ def test_a_job_runs_in_the_background_and_holds_edits_back(session, ws, job, mon
 
 
 def test_mpi_is_offered_once_a_version_is_distributed(session, ws):
-    assert "mpi" not in Page(panels.run(session)).text.split()
+    assert ">mpi</option>" not in panels.run(session)
     ws.optimize("mpi", ranks=2)
-    assert "mpi" in Page(panels.run(session)).text.split()
+    assert ">mpi</option>" in panels.run(session)
 
 
 def test_a_job_that_fails_says_why(session):
