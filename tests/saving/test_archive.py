@@ -232,13 +232,14 @@ def test_a_users_step_is_a_stand_in_until_it_is_defined(tmp_path, monkeypatch):
 
 def test_parameters_that_are_not_data_lose_no_work(tmp_path, monkeypatch):
     monkeypatch.setitem(KINDS, "UseCube", UseCube)
-    note = [print, object()]
-    note.append(note)
-    ws = cubed(UseCube("mul_1", note))
+    note = {"function": print, "thing": object()}
+    note["itself"] = note
+    object.__setattr__(step := UseCube("mul_1"), "note", note)
+    ws = cubed(step)
     ws.save(tmp_path / "a")
     again = reopen(tmp_path / "a")
     assert str(again.graph["mul_1"].kernel) == str(ws.graph["mul_1"].kernel)
-    assert isinstance(again.recipe()[0], UndefinedTransform) and "note=[print, <object" in again.script()
+    assert isinstance(again.recipe()[0], UndefinedTransform) and "'function': print, 'thing': <object" in again.script()
 
 
 def test_a_failed_save_leaves_the_old_file(saved, monkeypatch):

@@ -48,6 +48,8 @@ class Goal:
     def __post_init__(self) -> None:
         if self.target != MPI and (self.ranks is not None or self.cluster is not None):
             raise InputError(f"ranks and cluster are for the target {MPI!r}, not for {self.target!r}")
+        if self.target == MPI and self.ranks is None:
+            raise InputError("distributing needs a number of ranks, as in ranks=4, not None")
         if self.target != "cpu" and self.tolerance is not None:
             raise InputError(f"a tolerance is for the target 'cpu', not for {self.target!r}")
         if self.feeds and self.tolerance is None:
@@ -70,7 +72,7 @@ class Goal:
 
         for transform in recipe(self.local_target, self.skip):
             take_if_it_applies(transform, None if transform in ANY_TARGET else self.target)
-        if self.target == MPI:
+        if self.ranks is not None:
             from workbench.transforms.distribution import ChooseDistribution
 
             steps.append(Step.taken(ChooseDistribution(self.ranks, self.cluster), latest(), setting, MPI))
