@@ -301,6 +301,26 @@ def test_jit_never_goes_stale(monkeypatch):
         assert function.traces == count
 
 
+def test_a_table_cached_during_a_trace_stays_usable():
+    @functools.cache
+    def window(n):
+        return np.hanning(n) + 1
+
+    def function(x):
+        return x * window(len(x))[::-1].copy() + window(len(x)).sum()
+
+    x, weights = sample(5), np.hanning(5) + 1
+    for run in (jit(function), function, jit(function)):
+        assert_alike(run(x), x * weights + weights.sum())
+
+
+def test_arithmetic_on_python_floats_stays_pythons():
+    def function(x, a):
+        return x * ((a > 0) * 2.5), (a > 0) + (a > 1), (a > 0) & True, -a // 2, divmod(a, 2), x * np.sqrt(a)
+
+    assert assert_like_numpy(function, sample(3, dtype=np.float32), 3.0).graph.inputs == ("x", "a")
+
+
 def test_jit_on_methods_and_within_jit():
     @jit
     def double(x):

@@ -13,10 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from workbench.analysis.liveness import overwriting_fault
 from workbench.backends.program import Arrays, Program
 from workbench.backends.structure import Fixed, Group, Leaf, Literal, Slot, assemble, contents, fingerprint
 from workbench.errors import InputError
-from workbench.ir import Graph, Node
+from workbench.ir import Graph
 
 ARRAY_TYPES = (np.ndarray, np.memmap)  # other subclasses give the operators meanings of their own
 _OVERLAP_EFFORT = 1 << 16
@@ -154,16 +155,10 @@ def _can_overwrite(graph: Graph, update: Update) -> bool:
     # An operator that the driver runs may hand its operand on under another name.
     if any(reader.kernel.is_opaque for reader in graph.readers(update.argument)):
         return False
-    return update.argument not in writer.inputs or _reads_only_where_it_writes(writer, update.argument)
-
-
-def _reads_only_where_it_writes(node: Node, value: str) -> bool:
-    kernel = node.kernel
-    if not kernel.is_map or len(kernel.outputs) > 1:
-        return False
-    buffers = {buffer for buffer, name in zip(kernel.inputs, node.inputs, strict=True) if name == value}
-    (stage,) = kernel.stages
-    return all(load.index == stage.stores[0].index for load in stage.loads if load.data in buffers)
+    kernel = writer.kernel
+    reads = [buffer.name for buffer, name in zip(kernel.inputs, writer.inputs, strict=True) if name == update.argument]
+    # The code was compiled for separate buffers. Only in a map does each store depend on every load that it could hit.
+    return not reads or (kernel.is_map and not any(overwriting_fault(kernel, name) for name in reads))
 
 
 class TracedProgram(Program):

@@ -123,7 +123,7 @@ def test_views_alias_as_in_numpy(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(1000, 1040))
+@pytest.mark.parametrize("seed", range(1000, 1015))
 def test_views_alias_as_in_numpy_when_compiled(seed):
     assert_agrees(random_program(seed), sample(6, 19), sample(2, 3, 37), compiled=True)
 

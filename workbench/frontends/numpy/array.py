@@ -14,14 +14,9 @@ import numpy as np
 from workbench.frontends.numpy.dispatch import HANDLERS, VIEWS, Formula, Traced, dispatch, handle, leaves
 from workbench.frontends.numpy.recorder import check_dtype, recorder
 from workbench.frontends.numpy.source import TraceError
-from workbench.frontends.numpy.storage import Cut, Extents, Permuted, Picked, Reshaped, Step, Storage
+from workbench.frontends.numpy.storage import FOREIGN, Cut, Extents, Permuted, Picked, Reshaped, Step, Storage
 from workbench.ir import Scalar
 from workbench.ops import Tensor, pointwise
-
-FOREIGN = (
-    "this writes to an array that is neither an argument nor made by the function, which a compiled program could not "
-    "do; pass the array as an argument, or write to a copy made with np.array()"
-)
 
 
 class TracedArray(Traced):

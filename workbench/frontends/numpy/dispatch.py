@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NoReturn, TypeVar
 
 import numpy as np
 
-from workbench.frontends.numpy.recorder import active, recorder
+from workbench.frontends.numpy.recorder import active
 from workbench.frontends.numpy.source import NeedsValue, TraceError
 from workbench.ir import DType, Scalar
 
@@ -124,9 +124,13 @@ class Traced:
 
 def _operator(ufunc: np.ufunc, *, swapped: bool = False) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
+        among_numbers = all(is_number(each) or type(each) is bool for each in operands)
+        if among_numbers and ufunc not in (np.bitwise_and, np.bitwise_or, np.bitwise_xor):
+            # Python counts with its booleans, where NumPy would stay logical.
+            operands = tuple(x.astype(int) if isinstance(x, Traced) and x.dtype == bool else x for x in operands)
         result = dispatch(ufunc, *(operands[::-1] if swapped else operands))
-        if isinstance(result, Traced) and result.dtype.kind != "b" and all(map(is_number, operands)):
-            result.form = "number"
+        for each in leaves(result) if among_numbers else ():
+            each.form = "number"
         return result
 
     return method
@@ -176,8 +180,17 @@ def name_of(function: Any) -> str:
     return f"{owner.__name__}.{function.__name__}" if isinstance(owner, np.ufunc) else function.__name__
 
 
+def _real(value: Any) -> Any:
+    """Outside a trace, an array that was made in one from constants alone is as good as a real one."""
+    if type(value) in (tuple, list):
+        return type(value)(map(_real, value))
+    return value.value("this", "return the array from the traced function") if isinstance(value, Traced) else value
+
+
 def dispatch(function: Any, *args: Any, **kwargs: Any) -> Any:
-    session = recorder().session
+    if (graph := active()) is None:
+        return function(*_real(args), **{name: _real(value) for name, value in kwargs.items()})
+    session = graph.session
     outer, session.function = session.function, session.function or name_of(function)
     try:
         return kind_of([args, list(kwargs.values())]).call(function, args, kwargs)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from workbench.frontends.numpy.recorder import recorder
+from workbench.frontends.numpy.recorder import active, recorder
 from workbench.frontends.numpy.source import TraceError
 from workbench.frontends.numpy.strips import Strip
 from workbench.ir.scalar import const
@@ -21,6 +21,11 @@ from workbench.ops import Fill, Gather, ScatterND, Slice, Tensor
 from workbench.ops.update import UpdateSlice
 
 Extents = tuple[int, ...]
+
+FOREIGN = (
+    "this writes to an array that is neither an argument nor made by the function, which a compiled program could not "
+    "do; pass the array as an argument, or write to a copy made with np.array()"
+)
 
 _SMALL_SHARE = 4  # a write to more of an array than one part in this many is worth its own pass
 
@@ -54,7 +59,12 @@ class Storage:
         self._check_unspoiled()
         if isinstance(self._value, Tensor):
             return None
-        return self._value if self.read_only or self.owner is recorder() else None
+        return self._value if self.read_only or self.owner is active() or self._is_left_over else None
+
+    @property
+    def _is_left_over(self) -> bool:
+        """Whether it has outlived its trace, as a table in a cache does."""
+        return (graph := active()) is None or graph.session is not self.owner.session
 
     def _check_unspoiled(self) -> None:
         if self._spoiled:
@@ -83,8 +93,8 @@ class Storage:
         return graph.borrowed[self][1]
 
     def will_change(self) -> None:
-        if self.read_only:
-            raise TraceError(self.read_only)
+        if self.read_only or self._is_left_over:
+            raise TraceError(self.read_only or FOREIGN)
         self.owner.session.layout_matters |= self.reshaped
         pending = list(self._twins)
         while pending:

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import operator
 import os
 import random
 import sys
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.frontends.numpy.array import TracedArray
 from workbench.frontends.numpy.closures import instructions, is_users_function
 from workbench.frontends.numpy.dispatch import Traced
 from workbench.frontends.numpy.source import TraceError, is_users
@@ -60,6 +62,11 @@ def _same_items(container: Any) -> Check:
     return lambda: len(now := items()) == len(kept) and all(map(_is_same, now, kept))
 
 
+def _still_lacks(namespace: Mapping[str, Any], names: set[str]) -> bool:
+    """A new attribute could hide an inherited one."""
+    return namespace.keys().isdisjoint(names)
+
+
 def _is_same(now: Any, kept: Any) -> bool:
     return now is kept or (type(now) is type(kept) and type(now) in (int, float, str) and repr(now) == repr(kept))
 
@@ -74,7 +81,7 @@ class Watch:
     def __init__(self, roots: Mapping[str, Any], package: str) -> None:
         self.arrays: dict[str, np.ndarray] = {}
         self._package = package
-        self._checks: list[tuple[str, Check]] = []
+        self._checks: list[Check] = []
         self._data: list[tuple[str, Check]] = []  # of arrays' contents
         self._generators: list[tuple[str, Check]] = []
         self._seen: dict[int, Any] = {}
@@ -87,9 +94,11 @@ class Watch:
             for path, namespace, followed in self._by_name:
                 self._follow_names(path, namespace, (self._mentioned & namespace.keys()) - followed)
                 followed |= self._mentioned
+        for path, namespace, _ in self._by_name:
+            self._checks.append(functools.partial(_still_lacks, namespace, self._mentioned - namespace.keys()))
 
     def is_current(self) -> bool:
-        return all(check() for _, check in self._checks) and all(check() for _, check in self._data)
+        return all(map(operator.call, self._checks)) and all(check() for _, check in self._data)
 
     def check_no_effects(self) -> None:
         """Refuse what the function has just done that a compiled program would not do again."""
@@ -105,7 +114,7 @@ class Watch:
 
     def _follow(self, path: str, get: Callable[[], Any]) -> None:
         kept = get()
-        self._checks.append((path, lambda: (now := get()) is kept or _is_same(now, kept)))
+        self._checks.append(lambda: (now := get()) is kept or _is_same(now, kept))
         self._pending.append((path, kept))
 
     def _follow_names(self, path: str, namespace: Mapping[str, Any], names: Iterable[str]) -> None:
@@ -119,6 +128,8 @@ class Watch:
         return is_users(namespace.get("__file__") or "", namespace, self._package)
 
     def _visit(self, path: str, value: Any) -> None:
+        if isinstance(value, TracedArray):
+            value = value.known
         if isinstance(value, (Traced, *_IMMUTABLE)) or value is _MISSING or id(value) in self._seen:
             return
         self._seen[id(value)] = value
@@ -147,13 +158,14 @@ class Watch:
         if not is_users_function(function, self._package):
             self._pending.append((path, getattr(function, "__wrapped__", None)))
             return
-        for part in ("__code__", "__defaults__", "__kwdefaults__"):
+        for part in ("__code__", "__defaults__", *["__kwdefaults__"] * bool(code.co_kwonlyargcount)):
             self._follow(f"{path}.{part}", functools.partial(getattr, function, part))
         used = list(instructions(code))
         self._follow_names("", function.__globals__, {each.argval for each in used if each.opname == "LOAD_GLOBAL"})
         self._mentioned.update(each.argval for each in used if isinstance(each.argval, str))
         self._pending += [(each.argval, sys.modules.get(each.argval)) for each in used if each.opname == "IMPORT_NAME"]
-        self._by_name.append((path, vars(function), set()))
+        if vars(function):
+            self._by_name.append((path, vars(function), set()))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._follow(name, functools.partial(_cell_value, cell))
 
@@ -177,7 +189,7 @@ class Watch:
         kind = type(value)
         if isinstance(value, Mapping | list | tuple | set | frozenset | collections.deque | bytearray):
             if not isinstance(value, tuple | frozenset):
-                self._checks.append((path, _same_items(value)))
+                self._checks.append(_same_items(value))
             items = value.items() if isinstance(value, Mapping) else enumerate(value)
             self._pending += [(f"{path}[{key!r}]", item) for key, item in items if not isinstance(item, _IMMUTABLE)]
         elif isinstance(
@@ -194,7 +206,7 @@ class Watch:
             self._pending.append((path, namespace.get("__wrapped__")))
             if kind is SimpleNamespace or self._is_users(kind.__module__):
                 size = len(namespace)
-                self._checks.append((path, lambda: len(namespace) == size))
+                self._checks.append(lambda: len(namespace) == size)
                 self._follow_names(path, namespace, map(str, namespace))
             else:
                 self._by_name.append((path, namespace, set()))
@@ -203,4 +215,4 @@ class Watch:
         try:
             self._data.append((path, _same_array(value)))
         except (TypeError, ValueError, RuntimeError):
-            self._checks.append((path, lambda: False))  # its contents cannot be seen, so it may always have changed
+            self._checks.append(lambda: False)  # its contents cannot be seen, so it may always have changed

@@ -47,8 +47,8 @@ def astype(self: Traced, dtype: Any, *, copy: bool = True) -> Any:
 def copy(self: Traced, order: str = "C") -> Any:
     if not isinstance(self, TracedArray):
         return astype(self, self.dtype)
-    result = dispatch(np.copy, self, order)
-    result.storage.row_major |= order == "C"
+    if isinstance(result := dispatch(np.copy, self, order), TracedArray):
+        result.storage.row_major |= order == "C"
     return result
 
 
@@ -75,7 +75,7 @@ def item(self: Traced, *index: Any) -> Any:
         return known.item(*index)
     element = array[index] if len(index) > 1 else array.ravel()[index[0]] if index else array.reshape(())
     number = computed(element.tensor.cast(type(array.dtype.type().item())))
-    number.form = "scalar" if array.dtype == np.bool_ else "number"
+    number.form = "number"
     return number
 
 
