@@ -95,6 +95,7 @@ CASES = {
         lambda a, v, n: (np.trapezoid(a), np.trapezoid(a.T, v, axis=0), np.isin(n, [0, 1]), np.partition(v, 2)[2]),
     ],
     "spellings": [
+        lambda v: np.add(v, 1, out=None, where=np.ones((2, 5), bool)),
         lambda a, n: (np.float32(a), np.float64(n.sum()) * a, np.int32([a[0, 0], 2]), a.view(np.int64), a.flat[3:9]),
         lambda a, b: (np.c_[a, a[:, 0]], np.r_[b[0], 1.0], np.block([[a, b], [b, a]]), np.mgrid[:4, :5][1] * a),
         lambda a: (np.sum([a, a], 0), np.mean([a.sum(), a.max()]), np.maximum.reduce([a, -a]), np.exp((a[0, 0], 1))),

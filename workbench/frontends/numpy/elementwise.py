@@ -94,7 +94,8 @@ def call_ufunc(
         formula = partial(_compare_across_signs, formula)
     result = record(name, formula, operands, dtypes)
     if out is None:
-        return result  # NumPy leaves the elements outside `where` undefined
+        # NumPy leaves the elements outside `where` undefined, so only its shape counts.
+        return result if where is True else np.where(where, result, result)
     (target,) = out
     if isinstance(result, TracedArray) and result.ndim > getattr(target, "ndim", result.ndim):
         raise ValueError(f"an output of shape {target.shape} cannot hold a result of shape {result.shape}")

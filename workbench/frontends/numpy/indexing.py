@@ -72,7 +72,7 @@ class Indexed:
         front, (first, final) = self.front, self.moves
         rest = front.shape[len(self.axes) :]
         shape = (*rest[: self.place], *self.lookup_shape, *rest[self.place :])
-        updates = np.moveaxis(np.broadcast_to(fitted(value, front.dtype, shape), shape), final, first)
+        updates: Any = np.moveaxis(np.broadcast_to(fitted(value, front.dtype, shape), shape), final, first)
         front.assign(computed(front.tensor.apply(ScatterND(combine), self.positions(), updates.tensor)))
 
 

@@ -94,7 +94,7 @@ class Watch:
             for path, namespace, followed in self._by_name:
                 self._follow_names(path, namespace, (self._mentioned & namespace.keys()) - followed)
                 followed |= self._mentioned
-        for path, namespace, _ in self._by_name:
+        for _, namespace, _ in self._by_name:
             self._checks.append(functools.partial(_still_lacks, namespace, self._mentioned - namespace.keys()))
 
     def is_current(self) -> bool:
