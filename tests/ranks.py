@@ -72,7 +72,7 @@ def assert_distributed(ws, feeds, expected, backend="reference", **tolerances):
     count = math.prod(grid)
     queues = {}
     programs = [
-        RankProgram(rank_graph(graph, grid, rank), ws.setting, QueueWire(rank, count, queues), 1, backend)
+        RankProgram(rank_graph(graph, ws.setting, grid, rank), ws.setting, QueueWire(rank, count, queues), 1, backend)
         for rank in range(count)
     ]
     for feed in feeds:

@@ -85,6 +85,13 @@ def test_a_halo_is_only_the_missing_rows():
     assert [window.part(rank) for rank in (0, 1)] == ["[0:1, 0:64, 0:5, 0:8]", "[0:1, 0:64, 3:8, 0:8]"]
 
 
+def test_halos_travel_with_channels_last():
+    ws, feeds, expected = CASES["spatial"](2)
+    for program in assert_distributed(ws, feeds, expected, atol=1e-4):
+        halos = [node.outputs[0] for node in program.graph.nodes.values() if node.label == "halo exchange"]
+        assert [program.graph.type(value).shape[-1] for value in halos] == [64] * 5
+
+
 @pytest.mark.parametrize("axes", list(itertools.permutations(["m", "n", "k", None], 2)))
 def test_any_axes_of_a_product_in_any_order(axes):
     assert_distributed(*product_case((2, 3), axes))

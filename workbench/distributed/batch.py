@@ -31,7 +31,7 @@ def run_batch(graph: Graph, setting: Setting, feed: Feed, threads: int | None = 
     threads = threads or thread_share(world.allgather(this_process()), world.rank)
     try:
         parameters = {name: Stored(inputs[name].view()) for name in graph.defaults}
-        program = RankProgram(rank_graph(graph, grid, world.rank, parameters), setting, Wire(world), threads)
+        program = RankProgram(rank_graph(graph, setting, grid, world.rank, parameters), setting, Wire(world), threads)
         outputs = program.run(sizes, {} if world.rank else inputs)
     except BaseException as error:
         # The others would wait for this rank for ever.

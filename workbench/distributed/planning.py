@@ -17,7 +17,7 @@ from workbench.ir.placement import groups
 from workbench.ops.communication import Collective, Lookup
 from workbench.transforms import Transform
 from workbench.transforms.distribution import ChooseDistribution, prediction
-from workbench.transforms.distribution.connecting import node_sharding, placements
+from workbench.transforms.distribution.connecting import node_sharding, placements, unmoved
 from workbench.transforms.distribution.plan import connected, undistributed
 
 
@@ -31,7 +31,7 @@ class Workspace(Protocol):
 
 def looked_up(graph: Graph, inputs: Arrays) -> Arrays:
     """The indices of every sharded lookup, computed from the inputs by as little of the graph as they need."""
-    names = [prediction.lookup_indices(graph, node) for node in graph.nodes.values() if isinstance(node.op, Lookup)]
+    names = [unmoved(graph, node.inputs[1]) for node in graph.nodes.values() if isinstance(node.op, Lookup)]
     if not names:
         return {}
     builder = GraphBuilder(graph)

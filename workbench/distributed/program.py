@@ -87,7 +87,7 @@ class MpiProgram(Program):
         parameters = {name: Stored(array) for name, array in self._parameters.items()}
 
         def note(rank: int) -> Note:
-            own = dumps((rank_graph(self._connected, self.grid, rank, parameters), self.setting))
+            own = dumps((rank_graph(self._connected, self.setting, self.grid, rank, parameters), self.setting))
             how = {"threads": self.threads or thread_share(processes, rank), "backend": self.backend}
             return Note({"do": "load", "program": self._number, **how}, [np.frombuffer(own, np.uint8)])
 

@@ -21,6 +21,13 @@ def is_weight(graph: GraphView, value: str) -> bool:
     return value in graph.constants or value in graph.defaults
 
 
+def unmoved(graph: GraphView, value: str) -> str:
+    """The value of which this one is a copy in another placement, or else itself."""
+    while (source := graph.producer(value)) and isinstance(source.op, Communication):
+        value = source.inputs[0]
+    return value
+
+
 def node_sharding(node: Node, grid: Grid) -> Sharding:
     op = node.op
     if isinstance(op, Communication):

@@ -13,26 +13,19 @@ from workbench.analysis.network.costs import Exchange, exchange, shares
 from workbench.analysis.network.records import Report, Timeline, Traffic
 from workbench.ir import Graph, Node
 from workbench.ir.placement import groups
-from workbench.ops.communication import Collective, Communication, Lookup
+from workbench.ops.communication import Collective, Lookup
+from workbench.transforms.distribution.connecting import unmoved
 from workbench.transforms.distribution.plan import connected
 from workbench.transforms.distribution.ranks import rank_graph, seconds_by_node, tuned
-
-
-def lookup_indices(graph: Graph, node: Node) -> str:
-    """The value that holds all of a lookup's indices, before they were moved."""
-    value = node.inputs[1]
-    while (source := graph.producer(value)) and isinstance(source.op, Communication):
-        value = source.inputs[0]
-    return value
 
 
 def exchanges(
     graph: Graph, setting: Setting, cluster: Cluster, indices: Mapping[str, np.ndarray] = {}
 ) -> dict[str, Exchange]:
-    """By node. `indices` has the arrays that `lookup_indices` names, where they are known."""
+    """By node. `indices` has the lookups' indices where they are known, by their names before any move."""
     found = {}
     for name, node in graph.nodes.items():
-        known = indices.get(lookup_indices(graph, node)) if isinstance(node.op, Lookup) else None
+        known = indices.get(unmoved(graph, node.inputs[1])) if isinstance(node.op, Lookup) else None
         if sent := exchange(node, setting, cluster, known):
             found[name] = sent
     return found
@@ -53,7 +46,7 @@ def predict(graph: Graph, setting: Setting, cluster: Cluster, indices: Mapping[s
     graph, grid = connected(graph, setting)
     ranks = math.prod(grid)
     own = Setting.of(setting.sizes, cluster.rank_machine(ranks, setting.machine))
-    cost = Cost(tuned(rank_graph(graph, grid, 0), own), own)
+    cost = Cost(tuned(rank_graph(graph, setting, grid, 0), own), own)
     seconds = seconds_by_node(graph, {name: each.seconds for name, each in cost.nodes.items()})
     sent = exchanges(graph, setting, cluster, indices)
 

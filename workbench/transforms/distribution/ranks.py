@@ -33,6 +33,7 @@ from workbench.ops.communication import Communication, Lookup, OnRank, Sharded, 
 from workbench.transforms.base import Draft
 from workbench.transforms.distribution.connecting import is_weight, node_sharding, placements
 from workbench.transforms.distribution.overlap import ARRIVAL, overlapped
+from workbench.transforms.distribution.reordering import halo_orders, reordered
 from workbench.transforms.recipe import ANY_TARGET, recipe
 
 SIZES = "<sizes>"  # an empty input whose shape tells a rank the sizes, which its own share would not
@@ -100,7 +101,7 @@ def local_kernel(
     return Kernel(inputs, outputs, outer, tuple(map(local_stage, kernel.stages)))
 
 
-def rank_graph(graph: Graph, grid: Grid, rank: int, parameters: Mapping[str, Constant] = {}) -> Graph:
+def rank_graph(graph: Graph, setting: Setting, grid: Grid, rank: int, parameters: Mapping[str, Constant] = {}) -> Graph:
     """Of a `connected` graph. Nodes keep their names and their order. Parameters become constants."""
     held, weights = placements(graph, grid), {**graph.constants, **graph.defaults, **parameters}
     local = GraphBuilder()
@@ -154,7 +155,7 @@ def rank_graph(graph: Graph, grid: Grid, rank: int, parameters: Mapping[str, Con
     local.outputs = [name for name in graph.outputs if graph.producer(name)]
     for requirement in graph.requirements:
         local.require(requirement)
-    return local.finish()
+    return reordered(local.finish(), halo_orders(graph, setting))
 
 
 def tuned(graph: Graph, setting: Setting, backend: str = "cpu") -> Graph:
