@@ -30,6 +30,13 @@ _LOOK_SECONDS = 0.05  # between looks at the launcher and its log, while waiting
 _LOCAL_START_SECONDS = 120
 _GRACE_SECONDS = 2
 
+# Values between segments are fresh arrays. By default glibc gives their pages back, and each call faults them in again.
+_DEFAULTS = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+    "OPENBLAS_NUM_THREADS": "1",
+}
+
 # Ranks on one machine talk through shared memory. By default, their transports would listen on every interface.
 _ONE_MACHINE = {
     "UCX_TLS": "self,sm",
@@ -65,7 +72,7 @@ def launch_command(launcher: tuple[str, ...]) -> list[str]:
 
 def rank_environment(count: int, *, local: bool) -> dict[str, str]:
     home = str(Path(__file__).parents[3])
-    environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ, **(_ONE_MACHINE if local else {})}
+    environment = {**_DEFAULTS, **os.environ, **(_ONE_MACHINE if local else {})}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [home, os.environ.get("PYTHONPATH")]))
     if local and count > available_cores():
         environment.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")
