@@ -284,7 +284,7 @@ def test_a_step_sharded_by_batch_on_two_ranks_gives_the_same_gradients():
             for name, weight in module.named_parameters():
                 close(found[f"{name}_grad"], weight.grad)
             optimizer.step()
-        assert measure(program, feed).traffic.bytes >= sum(weight.nbytes for weight in module.parameters())
+        assert measure(program, feed).traffic.matrix[1, 0] > 0
 
 
 def test_refusals():

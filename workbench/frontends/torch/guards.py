@@ -1,6 +1,6 @@
 """A trace follows one side of each `if` on a size. The exporter forgets the conditions; here they are kept."""
 
-import math
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
 from pathlib import Path
@@ -10,15 +10,20 @@ import torch
 
 from workbench.errors import ModelError
 from workbench.ir import Int, Requirement, Symbol
-from workbench.ir.integers import maximum, minimum, total
+from workbench.ir.integers import maximum, minimum, product, total
+
+
+def _power(base: Int, exponent: int) -> Int:
+    return product([base] * exponent)
+
 
 _FUNCTIONS: dict[str, Callable[..., Int]] = {
     "Add": lambda *terms: total(terms),
-    "Mul": lambda *factors: math.prod(factors),
-    "Pow": lambda base, exponent: math.prod([base] * exponent),
-    "FloorDiv": lambda a, b: a // b,
-    "Mod": lambda a, b: a % b,
-    "PythonMod": lambda a, b: a % b,
+    "Mul": lambda *factors: product(factors),
+    "Pow": _power,
+    "FloorDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
     "Min": lambda *values: reduce(minimum, values),
     "Max": lambda *values: reduce(maximum, values),
 }
