@@ -31,7 +31,7 @@ class FloatFormat:
         self.has_infinity = bool(np.isinf(const(np.inf, dtype).constant))
         self.has_negative_zero = self.code(-0.0) != 0
 
-    def code(self, value: float) -> int:
+    def code(self, value: float | np.floating) -> int:
         return int.from_bytes(const(value, self.dtype).data, "little")
 
     def decode(self, code: Scalar) -> Scalar:

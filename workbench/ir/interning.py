@@ -2,13 +2,12 @@
 
 import os
 import threading
-from collections.abc import Hashable
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 Item = TypeVar("Item")
 
-_objects: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+_objects: WeakValueDictionary[object, Any] = WeakValueDictionary()
 # Widgets edit graphs from other threads than cells do.
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -16,7 +15,7 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 find = _objects.get
 
 
-def share(identity: Hashable, candidate: Item) -> Item:
+def share(identity: object, candidate: Item) -> Item:
     """`candidate`, unless another thread has made its twin first."""
     with _lock:
         return _objects.setdefault(identity, candidate)

@@ -11,9 +11,9 @@ import numpy as np
 from workbench.ir import Axis, DType, Int, Node, Scalar, Stored, Symbol
 from workbench.ir.integers import Call, product, total
 from workbench.saving.classes import construct, find_class, is_plain
-from workbench.saving.plain import UndefinedTransform, Unsaved, is_ours
+from workbench.saving.plain import UndefinedTransform, Unsaved
 from workbench.transforms import Transform
-from workbench.transforms.base import KINDS
+from workbench.transforms.base import KINDS, is_ours
 
 ReadArray = Callable[[int, DType, tuple[int, ...]], np.ndarray]
 

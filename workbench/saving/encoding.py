@@ -18,8 +18,9 @@ import numpy as np
 from workbench.ir import Axis, Constant, Scalar, Symbol
 from workbench.ir.integers import Call, Expr
 from workbench.saving.classes import is_plain, saved_name
-from workbench.saving.plain import Unsaved, fields_of, is_ours
+from workbench.saving.plain import Unsaved, fields_of
 from workbench.transforms import Transform
+from workbench.transforms.base import is_ours
 
 _COLLECTIONS: dict[Any, str] = {tuple: "tuple", list: "list", frozenset: "set", set: "set"}
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from workbench.analysis.machine import Setting
 from workbench.errors import ModelError
@@ -11,9 +11,9 @@ from workbench.history import Version
 from workbench.ir import ROW_MAJOR, Graph
 from workbench.ir.integers import evaluate
 from workbench.saving.files import PathLike, as_path, replacing
-from workbench.saving.plain import fields_of, is_ours
 from workbench.saving.recipes import replay
 from workbench.transforms import Keeps, Transform
+from workbench.transforms.base import all_ours
 from workbench.tuning.optimizing import Step
 from workbench.units import counted, format_bytes
 
@@ -42,17 +42,8 @@ class Export:
         return "\n  ".join([heading, *self.notes])
 
 
-def _all_ours(step: Any) -> bool:
-    """Whether a step, and all that it is made of, is one of ours. Those keep the meaning of every value."""
-    if isinstance(step, tuple):
-        return all(map(_all_ours, step))
-    if isinstance(step, Transform):
-        return is_ours(type(step)) and _all_ours(tuple(fields_of(step).values()))
-    return is_ours(step) if isinstance(step, type) and issubclass(step, Transform) else True
-
-
 def _lowers_precision(step: Transform) -> bool:
-    return _all_ours(step) and step.keeps == Keeps.LOWER_PRECISION
+    return all_ours(step) and step.keeps == Keeps.LOWER_PRECISION
 
 
 def _at_full_precision(steps: list[Step], first: Graph, setting: Setting) -> list[Step]:
@@ -60,7 +51,7 @@ def _at_full_precision(steps: list[Step], first: Graph, setting: Setting) -> lis
     place = next((place for place, step in enumerate(steps) if _lowers_precision(step.transform)), len(steps))
     later = [step.transform for step in steps[place:] if not _lowers_precision(step.transform)]
     taken, skipped = replay(later, steps[place - 1].graph if place else first, setting)
-    if needed := [each for each in skipped if not _all_ours(each.transform)]:
+    if needed := [each for each in skipped if not all_ours(each.transform)]:
         name, reason = type(needed[0].transform).__name__, needed[0].reason
         raise ModelError(f"ONNX cannot hold lowered precision, and without it the step {name} does not apply: {reason}")
     return steps[:place] + taken
@@ -102,7 +93,7 @@ def export(version: Version, name: str, setting: Setting, path: PathLike, extern
     target, (first, *later) = as_path(path), version.path
     steps = [Step(each.graph, each.transform, each.title) for each in later if each.transform]
     exact = _at_full_precision(steps, first.graph, setting)
-    source = unfused(first.graph, ((step.graph, _all_ours(step.transform)) for step in exact))
+    source = unfused(first.graph, ((step.graph, all_ours(step.transform)) for step in exact))
     exported = export_model(source, first.graph, name)
     weight_bytes = sum(evaluate(constant.type.nbytes, {}) for constant in exported.weights.values())
     data_path = None

@@ -13,6 +13,7 @@ class UndefinedTransform(Transform, abstract=True):
     """Stands in the history for a saved step whose class this process does not have. It keeps the parameters."""
 
     keeps: ClassVar[Keeps] = Keeps.LOWER_PRECISION  # nothing is known of it
+    stands_in: ClassVar[bool] = True
 
     @classmethod
     def refusal(cls) -> NotApplicable:
@@ -35,12 +36,6 @@ class UndefinedTransform(Transform, abstract=True):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
-
-
-def is_ours(kind: Any) -> bool:
-    """Whether a class or a function is part of this package, and not a user's own or a stand-in for one."""
-    stand_in = isinstance(kind, type) and issubclass(kind, UndefinedTransform)
-    return str(kind.__module__).partition(".")[0] == "workbench" and not stand_in
 
 
 def fields_of(record: Any) -> dict[str, Any]:

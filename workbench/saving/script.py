@@ -12,7 +12,8 @@ from workbench import transforms
 from workbench.history import Version
 from workbench.ir import Axis, Scalar, Symbol
 from workbench.ir.integers import Call, Expr, maximum, minimum, render
-from workbench.saving.plain import Unsaved, fields_of, is_ours
+from workbench.saving.plain import Unsaved, fields_of
+from workbench.transforms.base import is_ours
 
 
 class Script(str):

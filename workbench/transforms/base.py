@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -141,10 +141,25 @@ class Transform:
         for name in graph.outputs:
             if name in result.outputs and result.type(name) != self.output_type(graph.type(name)):
                 raise NotApplicable(f"{self} would change the type of the output {name!r}")
-        return result, title
+        # The source model may stand in for the graph only while no step can have changed what the graph means.
+        return result if all_ours(self) else replace(result, fallback=None), title
 
     def output_type(self, before: TensorType) -> TensorType:
         return before
+
+
+def is_ours(kind: Any) -> bool:
+    """Whether a class or a function is part of this package, and not a user's own or a stand-in for one."""
+    return str(kind.__module__).partition(".")[0] == "workbench" and not getattr(kind, "stands_in", False)
+
+
+def all_ours(step: Any) -> bool:
+    """Whether a step, and all that it is made of, is one of ours. Those keep the meaning of every value."""
+    if isinstance(step, tuple):
+        return all(map(all_ours, step))
+    if isinstance(step, Transform):
+        return is_ours(type(step)) and all_ours(tuple(vars(step).values()))
+    return is_ours(step) if isinstance(step, type) and issubclass(step, Transform) else True
 
 
 def helps_a_body(step: Transform, graph: Draft) -> bool:

@@ -12,7 +12,7 @@ from workbench.errors import NotApplicable
 from workbench.ir import Axis, Buffer, Kernel, Scalar, Stage, Store
 from workbench.ir.integers import product
 from workbench.ir.kernel import unused_names
-from workbench.ir.scalar import TRUE, guarded, rewrite, select
+from workbench.ir.scalar import TRUE, guarded, rewrite, select, walk
 from workbench.ir.simplify import simplify, substitute
 from workbench.transforms.surgery import Part, Sealed, apart, is_operand, moved, opened, pushed_down, seal, value_number
 
@@ -38,6 +38,9 @@ def _computed_in_place(reader: Stage, writer: Stage, outer: Sequence[Axis]) -> S
             return node
         places = {axis: place for axis, place in zip(store.dense_axes or (), node.index, strict=True) if axis}
         value = substitute(store.value, {**renamed, **places})
+        # An index that is out of range must fail even where every element is the same.
+        for check in [part for part in walk(node.index) if part.op == "checked" and part not in walk([value])]:
+            value = select(check >= 0, value, 0)
         return value if node.guard is TRUE else select(node.guard, guarded(value, node.guard), 0)
 
     return reader.map(lambda root: simplify(rewrite(root, rule)))

@@ -113,7 +113,7 @@ class Lowering:
     def replace_node(self) -> None:
         old, stages = self.node.kernel, list[Stage]()
         for original in old.stages:
-            found = {each.factors: each for each in products(old) if each.stage == original}
+            found: dict[object, Product] = {each.factors: each for each in products(old) if each.stage == original}
             sums = (node for node in original.reductions if node.args[0].args in found)
             lowered = {node: self.product(found[node.args[0].args], stages) for node in sums}
             stages.append(with_replaced(original, lowered).map(simplify))

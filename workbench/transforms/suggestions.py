@@ -11,7 +11,7 @@ from workbench.analysis.diff import changed_nodes
 from workbench.analysis.machine import Setting
 from workbench.errors import NotApplicable
 from workbench.ir import Graph
-from workbench.transforms.base import KINDS, Draft, Repeated, Transform, with_repeats
+from workbench.transforms.base import KINDS, Draft, Repeated, Transform, is_ours, with_repeats
 from workbench.transforms.bodies import Inside
 from workbench.units import format_bytes, format_flops, format_seconds
 
@@ -113,10 +113,6 @@ class _Trial:
         return f"these {len(copies)} {'view' if others else label} nodes copy {format_bytes(copied)}"
 
 
-def _is_ours(kind: type) -> bool:
-    return kind.__module__.startswith("workbench.")
-
-
 @contextmanager
 def _tolerating(kind: type) -> Iterator[None]:
     """A half-written class in a notebook stays registered, and must not take the other suggestions with it."""
@@ -125,7 +121,7 @@ def _tolerating(kind: type) -> Iterator[None]:
     except NotApplicable:
         pass
     except Exception as error:
-        if _is_ours(kind):
+        if is_ours(kind):
             raise
         warnings.warn(f"{kind.__name__} is left out of the suggestions: it raised {error!r}", stacklevel=1)
 
@@ -158,7 +154,7 @@ def _makes_needless(better: Suggestion, other: Suggestion) -> bool:
     """Whether `other` is a part of the same step, or reaches the same end by another of our steps."""
     if _kind(other) is Inside or not other.nodes <= better.nodes:
         return False
-    same_end = other.nodes == better.nodes and other.bytes_saved == better.bytes_saved and _is_ours(_kind(other))
+    same_end = other.nodes == better.nodes and other.bytes_saved == better.bytes_saved and is_ours(_kind(other))
     return same_end or (_kind(other) is _kind(better) and other.nodes != better.nodes)
 
 

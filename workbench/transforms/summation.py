@@ -140,7 +140,7 @@ class ShareChunks(Transform):
             within = reads[0].axes - {part.axes[0]}
             plain = reads[0].axes != within and len(loads(reads[0])) == 1
             if plain and len(within) == 1 and within.issubset(part.stages[0].bound_axes):
-                return reads[0], *within
+                return reads[0], next(iter(within))
         raise NotApplicable(f"{self.consumer} does not read {producer.outputs[0]!r} once, a chunk at a time")
 
     def check(self, graph: Draft) -> None:

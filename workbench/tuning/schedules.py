@@ -81,7 +81,7 @@ class Climb:
             f"tuned {self.kernel} {operands} {self.layouts} {self.first} {sizes} {setting.machine.cores}"
         )
         found = cache.find(self.key)
-        self.moves, self.settled = json.loads(found.read_text()) if found else ([], False)
+        self.moves, self.settled = json.loads(found.read_text() if found else "[[], false]")
         self.best = replace(self.first, in_place=None)  # a cutout's operands are its caller's
         for move in self.moves:
             self.best = self.neighbours().get(move, self.best)
