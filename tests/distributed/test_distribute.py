@@ -7,7 +7,7 @@ import pytest
 from ranks import CASES, algorithms, assert_distributed, example_case, product_case, tokens
 
 import workbench as wb
-from support import MACHINE, assert_same, build, labels, normal
+from support import MACHINE, assert_same, build, labels, normal, onnx_model, run_onnxruntime
 from workbench.analysis.sharding import splittable_axes
 from workbench.distributed import (
     ByBatch,
@@ -38,7 +38,7 @@ def first(ws, label=""):
     return next(node for node in ws.graph.nodes.values() if label in node.label and not node.kernel.is_opaque)
 
 
-@pytest.mark.parametrize("count", [1, 3, 6])
+@pytest.mark.parametrize("count", [3, *(pytest.param(count, marks=pytest.mark.slow) for count in (1, 6))])
 @pytest.mark.parametrize("case", CASES)
 def test_matches_one_process_and_sends_the_predicted_bytes(case, count):
     assert_distributed(*CASES[case](count), atol=1e-4)
@@ -116,10 +116,13 @@ def test_values_move_between_ranks_without_returning_to_the_first():
     diff = ws.apply(Distribute(softmax, list(splittable_axes(ws.graph[softmax].kernel))[1::-1], (2, 3), False))
     assert moves(ws) == ["scatter to ranks", "redistribute", "gather from ranks"]
     assert f"{double}/redistribute" in diff.added
+    before = np.add.outer(3 * np.repeat([0, 1], 2), np.repeat([0, 1, 2], [3, 2, 2]))
+    after = np.add.outer(np.repeat([0, 1, 2], [2, 1, 1]), 3 * np.repeat([0, 1], [4, 3]))
+    assert diff.after.nodes[f"{double}/redistribute"].bytes == (before != after).sum() * 5 * 4
     assert_distributed(ws, [{"x": normal(5, 4, 7)}], single)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [0, 1, 2, 3, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 12))])
 def test_random_splits_are_always_right(seed):
     rng = np.random.default_rng(seed)
     ws, feeds, expected = example_case(["encoder", "convnet"][seed % 2])
@@ -144,6 +147,24 @@ def test_other_work_runs_while_rows_are_in_flight():
     for program in assert_distributed(ws, [feed], lambda _: expected, "cpu"):
         order = [node.label for node in program.graph.nodes.values() if node.label in ("sharded lookup", "matmul")]
         assert order == ["sharded lookup", "matmul", "sharded lookup"]
+
+
+def test_control_flow_and_computed_extents_run_on_every_rank():
+    model = onnx_model("""g (float[n, 3] x, bool flag) => (float[k, 3] head, int64[2, m] places, float[n, 3] y) {
+        z = Relu(x)
+        places = NonZero(z)
+        count = Shape<start = 1>(places)
+        zero = Constant<value_ints = [0]>()
+        part = Slice(z, zero, count)
+        head = Neg(part)
+        chosen = If(flag) <then_branch = a () => (float[n, 3] t) { t = Exp(z) },
+                           else_branch = b () => (float[n, 3] e) { e = Sin(z) }>
+        y = Add(chosen, x)
+    }""")
+    ws = wb.load(model, machine=MACHINE)
+    ws.apply(ByBatch(3))
+    feeds = [{"x": normal(7, 3) - shift, "flag": np.array(bool(shift))} for shift in (0, 1)]
+    assert_distributed(ws, feeds, lambda feed: run_onnxruntime(model, feed))
 
 
 def test_an_algorithm_outlasts_later_steps():

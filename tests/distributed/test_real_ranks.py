@@ -141,13 +141,15 @@ def test_a_replaced_parameter_reaches_the_ranks(two):
         other += 1
 
 
-def test_profile_source_and_calibration(two):
+def test_the_tools_of_the_workspace(two):
     ws, feeds, _ = product_case((2,), ["k"])
     program = ws.compile("mpi", on=two)
     assert "kernel_0" in program.source
     timeline = measure(program, feeds[0]).timeline
     assert (timeline.starts <= timeline.ready).all() and (timeline.ready <= timeline.ends).all()
     assert (timeline.spent["compute"] > 0).all()
+    assert ws.verify(feeds[0], target="mpi").ok
+    assert ws.profile(feeds[0], target="mpi", runs=2).seconds > 0
     assert two.calibrate().inside.latency > 0
 
 
@@ -232,7 +234,7 @@ def test_saved_work_runs_as_a_batch_job(tmp_path):
 
 @pytest.mark.slow
 def test_a_run_crosses_two_network_namespaces():
-    probe = "unshare --user --map-root-user --net ip link add a type veth peer name b && command -v nsenter"
+    probe = "unshare --user --map-root-user --net ip link add v0 type veth peer name v1 && command -v nsenter"
     if subprocess.run(probe, shell=True, capture_output=True).returncode:
         pytest.skip("this user cannot make network namespaces")
     command = [sys.executable, "-m", "benchmarks.namespaces"]

@@ -32,7 +32,7 @@ class Split:
 class Sharded(Operator):
     """An operator whose work is shared out. Along a grid axis with no split, every rank does the same."""
 
-    op: Operator
+    op: Operator = field(repr=False)
     grid: Grid
     splits: tuple[Split | None, ...]
 

@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
-from workbench.analysis.sharding import sharding, splittable_axes
+from workbench.analysis.sharding import splittable_axes
 from workbench.errors import InputError, NotApplicable
 from workbench.ir import Node
 from workbench.ir.placement import Algorithm, Grid, as_grid
 from workbench.ops.communication import Collective, Split
 from workbench.transforms.base import Draft, Keeps, Transform
 from workbench.transforms.distribution.connecting import grid_of
-from workbench.transforms.distribution.plan import Plan, Splits, check_grid
+from workbench.transforms.distribution.plan import Plan, Splits, check_grid, check_splits
 
 
 def grid_text(grid: Grid) -> str:
@@ -58,7 +58,7 @@ class Distribute(Transform):
         if len(self.axes) != len(self.grid):
             raise NotApplicable(f"the grid {self.grid} needs {len(self.grid)} axes (None replicates), not {self.axes}")
         try:
-            sharding(node.kernel, self.grid, self.splits)
+            check_splits(graph, node, self.grid, self.splits)
         except NotApplicable as refusal:
             raise NotApplicable(f"{self.node}: {refusal}") from None
 

@@ -44,10 +44,10 @@ def peel_reduction(graph: Draft, node: Node, reduction: Scalar) -> tuple[Node, N
     return terms, _read_instead(graph, node, terms.outputs[0], rule, f"rest of {node.label}")
 
 
-def row_indices(node: Node, table: str) -> Scalar | None:
+def row_indices(graph: Draft, node: Node, table: str) -> Scalar | None:
     """The read of indices by which the node picks rows of `table`, if that is all that it does with the table."""
     kernel = node.kernel
-    if node.inputs.count(table) != 1:
+    if node.inputs.count(table) != 1 or not node.symbols.isdisjoint(graph.binders):
         return None
     buffer = kernel.inputs[node.inputs.index(table)]
     rows = {load.index[:1] for stage in kernel.stages for load in stage.loads if load.data == buffer}
@@ -65,7 +65,7 @@ def row_indices(node: Node, table: str) -> Scalar | None:
 
 def peel_lookup(graph: Draft, node: Node, table: str, grid: Grid, along: int) -> Node:
     """A node that fetches the rows which `node` reads of `table`."""
-    if (read := row_indices(node, table)) is None:
+    if (read := row_indices(graph, node, table)) is None:
         raise NotApplicable(f"{node.name} does not just pick rows of {table!r}")
     whole = node.kernel.inputs[node.inputs.index(table)]
     rows = TensorType(whole.dtype, read.data.shape + whole.shape[1:])

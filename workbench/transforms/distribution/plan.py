@@ -30,6 +30,12 @@ def check_grid(graph: Draft, grid: Grid, along: int = 0) -> None:
             raise NotApplicable(f"{name!r} is not an array of a known type, so it cannot be sent between ranks")
 
 
+def check_splits(graph: Draft, node: Node, grid: Grid, splits: Splits) -> None:
+    if not node.symbols.isdisjoint(graph.binders):
+        raise NotApplicable("its extents depend on data, so they are not known when its operands are sent")
+    sharding(node.kernel, grid, splits)
+
+
 def possible_splits(kernel: Kernel, unit: Int = 1) -> Iterator[Split]:
     """Parallel axes first. Where an axis is divided, as into heads, cuts at multiples of the divisor come first."""
     places = [position.integer for stage in kernel.stages for load in stage.loads for position in load.index]
@@ -54,7 +60,7 @@ class Plan:
                     self.assign(node, node.op.splits if node.op.grid == grid else ())
 
     def assign(self, node: Node, splits: Splits) -> None:
-        sharding(node.kernel, self.grid, splits)
+        check_splits(self.graph, node, self.grid, splits)
         self.splits[node.name] = splits or (None,) * len(self.grid)
 
     def split_of(self, node: Node, along: int) -> Split | None:

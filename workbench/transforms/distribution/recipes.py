@@ -7,6 +7,7 @@ from workbench.analysis.sharding import reduction_over, splittable_axes, states_
 from workbench.errors import NotApplicable
 from workbench.ir import Node
 from workbench.ir.graph import close_match
+from workbench.ir.integers import evaluate
 from workbench.ir.placement import REPLICATED, Blocks, Grid, as_grid
 from workbench.ops.communication import Split
 from workbench.transforms.base import Draft, Keeps, Transform
@@ -128,12 +129,14 @@ class ShardEmbedding(OverGrid):
     def choose(self, plan: Plan) -> None:
         graph = plan.graph
         weights = [value for value in graph.values if is_weight(graph, value) and graph.type(value).rank]
-        large = [value for value in weights if int(str(graph.type(value).shape[0])) >= _ROWS_WORTH_SHARDING]
+        large = [
+            value for value in weights if evaluate(graph.type(value).shape[0], graph.sizes) >= _ROWS_WORTH_SHARDING
+        ]
         lookups = []
         for table in ([self.tables] if isinstance(self.tables, str) else self.tables) or large:
             if table not in weights:
                 raise NotApplicable(f"there is no table {table!r} among the weights{close_match(table, weights)}")
-            readers = [node for node in graph.readers(table) if self.tables or row_indices(node, table)]
+            readers = [node for node in graph.readers(table) if self.tables or row_indices(graph, node, table)]
             lookups += [peel_lookup(graph, node, table, self.grid, self.along) for node in readers]
         plan.spread_forward(self.along, lookups)
         plan.spread_backward(self.along, plan.split_nodes(self.along) if lookups else [])
