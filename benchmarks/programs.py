@@ -1,4 +1,6 @@
-"""The array programs of `tests/programs.py` at full size, against NumPy. Every result is checked first.
+"""The array programs of `tests/programs.py` at full size, against NumPy, numba and JAX.
+
+Every result is checked first.
 
 python -m benchmarks.programs [NAME...] [--rounds 3] [--threads 2] [--unoptimized]
 """
@@ -7,15 +9,18 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import jax
+import numba
 import numpy as np
 
 import workbench as wb
+from benchmarks.program_peers import JAX, NUMBA
+from benchmarks.race import take_turns
 from tests.programs import PROGRAMS
 
-PAUSE_SECONDS = 0.25  # idle threads spin for a while after a turn
-TURN_SECONDS = 0.2
 LARGEST_ERROR = {"float32": 1e-5, "float64": 1e-13}
 
 
@@ -44,17 +49,7 @@ def checked(program: Callable[..., Any], function: Callable[..., Any], expected:
     return worst
 
 
-def turn(run: Callable[..., Any], given: list[np.ndarray]) -> list[float]:
-    time.sleep(PAUSE_SECONDS)
-    seconds: list[float] = []
-    while sum(seconds) < TURN_SECONDS:
-        start = time.perf_counter()
-        run(*given)
-        seconds.append(time.perf_counter() - start)
-    return seconds
-
-
-def race(function: Callable[..., Any], options: argparse.Namespace) -> str:
+def race(function: Callable[..., Any], options: argparse.Namespace) -> float:
     given = arguments(function, seed=1)
     expected = [function(*given), *given]
     given = arguments(function, seed=0)
@@ -66,12 +61,19 @@ def race(function: Callable[..., Any], options: argparse.Namespace) -> str:
     program = ws.compile("cpu", threads=options.threads)
     build_seconds = time.perf_counter() - start
     error = checked(program, function, expected)
-    turns = [[turn(run, given) for run in (function, program)] for _ in range(options.rounds)]
-    theirs, ours = (statistics.median(each for pair in turns for each in pair[side]) for side in (0, 1))
-    return (
-        f"{function.__name__:<21} {theirs * 1e3:>9.1f} {ours * 1e3:>9.1f} {theirs / ours:>7.1f}x "
-        f"{ws.cost().seconds * 1e3:>9.1f} {len(ws.graph.nodes):>7} {build_seconds:>8.2f} {error:>8.0e}"
-    )
+    name = function.__name__
+    calls = {"workbench": partial(program, *given), "NumPy": partial(function, *given)}
+    checked(NUMBA[name], function, expected)
+    calls["numba"] = partial(NUMBA[name], *given)
+    if name in JAX:
+        checked(lambda *arrays: np.asarray(JAX[name](*arrays)), function, expected)
+        calls["JAX"] = partial(JAX[name], *map(jax.device_put, given))
+    seconds = take_turns(calls, options.rounds)
+    own, *peers = seconds.values()
+    times = [f"{1e3 * seconds[each]:.4g}" if each in seconds else "" for each in ("workbench", "NumPy", "numba", "JAX")]
+    cells = [name, *times, f"{min(peers) / own:.2f}x", f"{error:.0e}", f"{build_seconds:.1f}"]
+    print(f"| {' | '.join(cells)} |", flush=True)
+    return min(peers) / own
 
 
 def call_overhead() -> str:
@@ -94,9 +96,11 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--unoptimized", action="store_true", help="also check the graph as it was traced")
     options = parser.parse_args()
-    print(f"{'':<21} {'NumPy ms':>9} {'ours ms':>9} {'speed-up':>8} {'predicted':>9} kernels  build s    error")
-    for name in options.names or by_name:
-        print(race(by_name[name], options), flush=True)
+    numba.set_num_threads(options.threads)
+    print("| Program | workbench (ms) | NumPy | numba | JAX | Against the fastest | Error | Build (s) |")
+    print(f"|{' --- |' * 8}")
+    ratios = [race(by_name[name], options) for name in options.names or by_name]
+    print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}x")
     print(call_overhead())
 
 

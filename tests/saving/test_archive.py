@@ -22,9 +22,9 @@ from workbench.saving import classes
 from workbench.saving.classes import find_class, is_plain, saved_name
 from workbench.saving.decoding import Decoder
 from workbench.saving.encoding import Encoder
-from workbench.saving.plain import UndefinedTransform, fields_of, is_ours
+from workbench.saving.plain import UndefinedTransform, fields_of
 from workbench.transforms import Draft, Everywhere, Expand, Keeps, Transform
-from workbench.transforms.base import KINDS
+from workbench.transforms.base import KINDS, is_ours
 
 CASES = sorted(path.parent for path in (Path(__file__).parents[1] / "cases").glob("*/model.onnx"))
 reopen = wb.Workspace.open

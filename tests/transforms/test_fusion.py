@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from steps import assert_computes, assert_refuses, only_node, softmax
 
+import workbench as wb
 from support import build, labels, normal
-from workbench.ops import Pad, Scan, Softmax, primitive
+from workbench.ops import Gather, Pad, Scan, Softmax, primitive
 from workbench.transforms import (
     AbsorbView,
     Everywhere,
@@ -153,3 +154,11 @@ def test_fission_undoes_fusion():
     assert (len(ws.graph.nodes), ws.cost().bytes) == (3, unfused)
     assert_refuses(ws, Fission("matmul"), "a single operation")
     assert_computes(ws, lambda x, w: -np.exp(x @ w), n=3)
+
+
+def test_a_fused_gather_still_checks_its_indices():
+    ws = build(lambda x, places: (x * 2.0).expand([5]).apply(Gather(), places), x=[1], places=(np.int64, [2]))
+    ws.optimize("cpu")
+    assert ws.compile("cpu")({"x": [3], "places": [4, -5]})["y"].tolist() == [6, 6]
+    with pytest.raises(wb.WorkbenchError, match="index 9 is out of range"):
+        ws.compile("cpu")({"x": [3], "places": [1, 9]})

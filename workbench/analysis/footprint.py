@@ -21,7 +21,7 @@ from workbench.ir.kernel import map_kernel
 from workbench.ir.scalar import TRUE, all_of, as_scalar, conjuncts, select, walk
 from workbench.ir.types import concrete
 
-_MOST_POINTS = 1 << 22
+_MOST_POINTS = 1 << 22  # to enumerate in one group of dimensions, over all accesses
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ def _enumerate(buffer: Buffer, accesses: Sequence[Access]) -> int | None:
     # set of accesses (a bit mask) has in common.
     common = {(1 << len(accesses)) - 1: 1}
     for group in [[], *_linked_dimensions(buffer.rank, accesses)]:
-        reached = [_offsets(buffer, access, group) for access in accesses]
+        reached = [_offsets(buffer, access, group, _MOST_POINTS // len(accesses)) for access in accesses]
         if any(offsets is None for offsets in reached):
             return None
         everything = np.unique(np.concatenate([offsets for offsets in reached if offsets is not None]))
@@ -138,7 +138,7 @@ def _enumerate(buffer: Buffer, accesses: Sequence[Access]) -> int | None:
     return sum(count for mask, count in common.items() if mask)
 
 
-def _offsets(buffer: Buffer, access: Access, group: list[int]) -> np.ndarray | None:
+def _offsets(buffer: Buffer, access: Access, group: list[int], most: int) -> np.ndarray | None:
     """The places within a group of dimensions that an access reaches. The empty group takes the loose conditions."""
     conditions = conjuncts(access.guard)
     axes = set[Axis]().union(*(access.index[d].axes for d in (group or range(buffer.rank))))
@@ -148,7 +148,7 @@ def _offsets(buffer: Buffer, access: Access, group: list[int]) -> np.ndarray | N
     points = sorted(axes if group else set[Axis]().union(*(each.axes for each in conditions)), key=lambda a: a.order)
     offset = as_scalar(ROW_MAJOR.offset(tuple(buffer.shape[d] for d in group), [access.index[d] for d in group]))
     kernel = map_kernel((), points, select(all_of(conditions), offset, -1))
-    if kernel.symbols or math.prod(concrete(kernel.outputs[0].shape, {})) > _MOST_POINTS:
+    if kernel.symbols or math.prod(concrete(kernel.outputs[0].shape, {})) > most:
         return None
     try:
         (offsets,) = evaluate_kernel(kernel, [], {})

@@ -88,7 +88,8 @@ class Emitter:
         code.line(f"INLINE int {NAME}_tasks(")
         for parameter in parameters:
             code.line(f"        {parameter},")
-        with out.block("        const i64 first_task, const i64 last_task, i64 *fault)"):
+        code.line("        const i64 first_task, const i64 last_task, i64 *fault)")
+        with out.block():
             task = Axis("(task)", product(tiling.count for tiling in self.shared))
             with out.block("for (i64 task = first_task; task < last_task; task++)"), ExitStack() as serial:
                 out.names[task] = "task"

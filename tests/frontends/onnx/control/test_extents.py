@@ -1,12 +1,14 @@
 """Shapes that are data, and shapes that the data makes."""
 
 import itertools
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
 
 import workbench as wb
 from support import MACHINE, assert_same, labels, normal, onnx_model, run_onnxruntime
+from workbench.transforms import Transform
 
 HUGE = np.iinfo(np.int64).max
 
@@ -178,3 +180,16 @@ def test_computed_extents_survive_saving_and_export(name, tmp_path):
         for feed in feeds[:3]:
             expected = run_onnxruntime(model, {name: np.asarray(each) for name, each in feed.items()})
             assert_same(again.compile("reference")(feed), expected)
+
+
+def test_after_a_users_own_step_the_source_model_no_longer_stands_in():
+    @dataclass(frozen=True)
+    class Subtract(Transform, abstract=True):
+        def rewrite(self, graph):
+            (node,) = graph.nodes.values()
+            graph.supersede(node, graph.tensor("x") - graph.tensor("z"))
+
+    ws = wb.load(onnx_model("g (float[a] x, float[b] z) => (float[c] y) { y = Add(x, z) }"), machine="avx512-2core")
+    ws.apply(Subtract())
+    with pytest.raises(wb.WorkbenchError, match="do not broadcast"):
+        ws.compile("reference")({"x": normal(1), "z": normal(4)})
