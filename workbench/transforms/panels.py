@@ -54,8 +54,11 @@ class PackInKernel(AtNode):
         # The rows are read once for each panel, which is cheap only if they stream.
         fastest = graph.values[values[1]].layout.dimensions(rows.data.rank)[-1]
         streams = not rows.index[fastest].axes.isdisjoint(found.summed)
+        # The epilogue walks down its operands' columns, and waits for each row that is not in cache.
+        further = sum(evaluate(load.data.type.nbytes, graph.sizes) for load in {*found.stage.loads} - {*found.factors})
         worthwhile = (
             streams
+            and further <= graph.machine.shared_cache_bytes // 4
             and count(found.own_axes(1 - side)) >= _ROWS_THAT_HIDE_THE_COPY
             and count(found.own_axes(side)) >= width
             and count(found.free_axes[side]) >= width * _PANELS_A_CORE * graph.machine.cores
