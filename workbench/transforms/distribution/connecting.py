@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from workbench.analysis.sharding import Sharding, sharding
 from workbench.ir import ROW_MAJOR, GraphBuilder, GraphView, Node
 from workbench.ir.placement import REPLICATED, Algorithm, Blocks, Grid, OnFirst, Partial, Placement
+from workbench.ops import Copy
 from workbench.ops.communication import Collective, Communication, Halo, Lookup, Move, Sharded
 
 Algorithms = Mapping[tuple[str, str, int], Algorithm]  # by value, kind of collective and grid axis
@@ -48,7 +49,8 @@ def placements(graph: GraphView, grid: Grid) -> dict[str, Placement]:
 def disconnect(graph: GraphBuilder) -> Algorithms:
     """Take the communication out. The algorithms that were chosen for it are returned, for `connect`."""
     collectives: list[tuple[str, Collective]] = []
-    renamed = {}
+    sources: dict[str, str] = {}  # of the outputs
+    renamed: dict[str, str] = {}
     for name in [node.name for node in graph.ordered() if isinstance(node.op, Communication)]:
         node = graph[name]
         (source,), (moved,) = node.inputs, node.outputs
@@ -56,11 +58,14 @@ def disconnect(graph: GraphBuilder) -> Algorithms:
         graph.redirect(moved, source)
         del graph.values[moved]
         if moved in graph.outputs:
-            renamed[source] = moved
+            sources[moved] = source
         if isinstance(node.op, Collective):
             collectives.append((source, node.op))
-    for source, output in renamed.items():
-        graph.rename(source, output)
+    for output, source in sources.items():
+        if graph.producer(source) and source not in graph.outputs:
+            graph.rename(source, renamed.setdefault(source, output))
+        else:  # later steps have found it to be an input, a weight or another output
+            graph.add(Copy(), [renamed.get(source, source)], [output], name=output)
     return {(renamed.get(value, value), op.label, op.along): op.algorithm for value, op in collectives}
 
 
