@@ -7,7 +7,7 @@ import pytest
 
 import workbench as wb
 from support import MACHINE, normal, onnx_model, relative_error
-from workbench.distributed import ByBatch, Ranks, measure
+from workbench.distributed import ByBatch, Ranks, measure, predict
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("onnxscript")
@@ -284,7 +284,8 @@ def test_a_step_sharded_by_batch_on_two_ranks_gives_the_same_gradients():
             for name, weight in module.named_parameters():
                 close(found[f"{name}_grad"], weight.grad)
             optimizer.step()
-        assert measure(program, feed).traffic.matrix[1, 0] > 0
+        assert measure(program, feed).traffic.matrix[0, 1] >= x[21:].nbytes
+    assert predict(step).traffic.matrix[1, 0] >= sum(weight.nbytes for weight in module.parameters())
 
 
 def test_refusals():
