@@ -15,7 +15,7 @@ from benchmarks.models import model_path, tokens
 from workbench import distributed
 from workbench.distributed import Algorithm, Cluster, IndexMap, Partition, Ranks
 
-ROUNDS = 15
+ROUNDS = 9
 
 
 def seconds(action: Callable[[], object]) -> float:

@@ -104,6 +104,8 @@ class Job:
     def __init__(self, module: str, count: int, launcher: tuple[str, ...]) -> None:
         command = [*launch_command(launcher), "-n", str(count), sys.executable, "-P", "-m", module]
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts as long as the job)
+        weakref.finalize(self, self._log.close)
+        self._owner = os.getpid()
         self._reported = 0  # how much of the log belongs to calls that succeeded
         # Only this user can enter the folder, and it is gone once the first rank has connected.
         with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
@@ -117,17 +119,17 @@ class Job:
                 env=rank_environment(count, local=not launcher),
                 start_new_session=True,
             )
-            self.end = weakref.finalize(self, _end, self.process, listener, os.getpid())
+            self.end = weakref.finalize(self, _end, self.process, listener, self._owner)
             with self._guarded():
                 # A cluster's launcher may rightly wait in a queue.
                 self._await(listener, None if launcher else monotonic() + _LOCAL_START_SECONDS)
                 self._connection = listener.accept()[0]
             self.end.detach()
-            self.end = weakref.finalize(self, _end, self.process, self._connection, os.getpid())
+            self.end = weakref.finalize(self, _end, self.process, self._connection, self._owner)
 
     @property
     def running(self) -> bool:
-        return self.end.alive
+        return self.end.alive and self._owner == os.getpid()  # a forked child starts ranks of its own
 
     def _output(self) -> str:
         size = os.fstat(self._log.fileno()).st_size
