@@ -150,14 +150,16 @@ class IndexMap:
         # Sorted first, because searching for sorted values stays in cache.
         wanted = xp.sort(_indices(xp, requests, "requests").ravel())
         wanted = wanted[_run_starts(xp, wanted)]
-        owners, _ = partition.locate(wanted)
+        owners, numbers = partition.locate(wanted)
         if (outside := owners < 0).any():
             raise InputError(f"the request {int(wanted[outside][0])} is out of range for {size} indices")
         if (own := owners == rank).any():
             raise InputError(f"rank {rank} requests {int(wanted[own][0])}, which it owns")
-        self._keys = xp.sort(owners * size + wanted)
-        self.remote = self._keys % max(size, 1)
-        owners, self.remote_numbers = partition.locate(self.remote)
+        keys = owners * size + wanted
+        if (keys[1:] < keys[:-1]).any():  # never, where the owners ascend
+            keys = xp.sort(keys)
+            owners, numbers = partition.locate(wanted := keys % size)
+        self._keys, self.remote, self.remote_numbers = keys, wanted, numbers
         starts = xp.flatnonzero(_run_starts(xp, owners))
         self.targets = owners[starts]
         self.offsets = xp.concatenate([starts, xp.asarray([len(owners)])])
