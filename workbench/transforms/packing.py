@@ -24,10 +24,15 @@ def operand_value(node: Node, factor: Scalar) -> str | None:
 def column_side(graph: Draft, node: Node, found: Product) -> int:
     """Which factor the vectors run along: a packed one, else a weight, else the second."""
 
+    # An output stays row-major, so the vectors will run along its last dimension, whichever factor is packed.
+    index = found.stage.stores[0].index
+    fixed = index[-1].axes if index and node.outputs[0] in graph.outputs else frozenset()
+
     def preference(side: int) -> tuple[bool, ...]:
         value = operand_value(node, found.factors[side])
         packed = value is not None and graph.values[value].layout.block is not None
-        return packed, bool(found.free_axes[side]), value in graph.constants or value in graph.defaults, side == 1
+        is_weight = value in graph.constants or value in graph.defaults
+        return packed, bool(found.free_axes[side]), is_weight, not fixed.isdisjoint(found.own_axes(side)), side == 1
 
     return max((0, 1), key=preference)
 
