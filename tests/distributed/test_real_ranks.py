@@ -107,8 +107,9 @@ def test_every_collective_variant(eight, shape):
         ws.apply(LowerCollective(algorithm))
         program = ws.compile("mpi", on=eight, backend="reference")
         assert_same(program(feed), {"y0": total, "y1": 2 * total})
-        if algorithm.kind != "native":
-            np.testing.assert_array_equal(measure(program, feed).traffic.matrix, predict(ws, feed=feed).traffic.matrix)
+        counted = measure(program, feed).traffic
+        assert counted.exact == (algorithm.kind != "native")
+        np.testing.assert_array_equal(counted.matrix, predict(ws, feed=feed).traffic.matrix)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])

@@ -10,6 +10,7 @@ import numpy as np
 
 from workbench.analysis.machine import Setting
 from workbench.analysis.network.cluster import Cluster
+from workbench.analysis.network.collectives import traffic_matrix
 from workbench.analysis.network.records import Report, Timeline, Traffic
 from workbench.backends.cpu.program import MOST_THREADS
 from workbench.backends.mpi.channel import Note
@@ -130,12 +131,14 @@ class MpiProgram(Program):
         for place, (name, node) in enumerate(graph.nodes.items()):
             if name in sent:
                 ready[:, place] = peers_ready(node, sent[name].pairs, starts[:, place]).clip(max=ends[:, place])
-        counted_bytes = np.array([each["sent"] for each in answers], np.int64)
+        matrix = np.array([each["sent"] for each in answers], np.int64)
         nodes = {name: sum(each["sent by node"][name] for each in answers) for name in sent}
+        # Only the library sees the messages of its own collectives, so their estimates stand in.
+        native = {name: each for name, each in sent.items() if not each.exact}
+        matrix += traffic_matrix([each.pairs for each in native.values()], self.count)
+        traffic = Traffic(matrix, nodes | {name: each.bytes for name, each in native.items()}, exact=not native)
         timeline = Timeline(tuple(graph.nodes), expected.timeline.communicates, starts, ready, ends)
-        return replace(
-            expected, timeline=timeline, traffic=Traffic(counted_bytes, nodes, expected.traffic.exact), measured=True
-        )
+        return replace(expected, timeline=timeline, traffic=traffic, measured=True)
 
     @property
     def source(self) -> str:
