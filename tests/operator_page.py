@@ -13,8 +13,6 @@ PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 OLDEST_OPSET = 7
 DOMAINS = ("", "ai.onnx.preview", "ai.onnx.preview.training")
 NOTES = {
-    "ConvTranspose": "An infinite input can give NaN in the next outputs too, if the stride does not divide the kernel "
-    "or is combined with a dilation.",
     "DFT": "Quadratic in a length that is symbolic, and in its prime factors above 32.",
     "DequantizePacked": "Refuses the IQ1, IQ2 and IQ3 formats, which need codebooks.",
     "Det": "Matrices of up to 256 rows. A symbolic number of rows is compiled for each value.",

@@ -1,5 +1,6 @@
 """Convolution and its transposes."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,9 +14,10 @@ from workbench.frontends.onnx.registry import integers_in, lowers, sizes_in
 from workbench.ir import ROW_MAJOR, Buffer, Int, Scalar
 from workbench.ir.integers import ceil_div, maximum, product
 from workbench.ir.kernel import grid
-from workbench.ir.scalar import all_of, as_scalar, inside, reduce
+from workbench.ir.scalar import TRUE, all_of, as_scalar, const, inside, reduce
+from workbench.ir.simplify import simplify
 from workbench.ops import Conv, Pad, Slide, Tensor, concat, pointwise, tabulate
-from workbench.ops.views import unflatten
+from workbench.ops.views import first_that_holds, unflatten
 
 
 @lowers("Conv")
@@ -30,30 +32,47 @@ class _Phases:
     slide: Slide
     extent: Int  # of the result
 
-    @property
-    def spacing(self) -> int:
-        """Without a stride, the ordinary convolution can keep the dilation, and the weights need no zeros."""
-        return self.slide.dilation if self.slide.stride == 1 else 1
+    def runs(self) -> list["_Run"]:
+        """Phases in a row that use the same inputs. Padding the others' weights with zeros would spread NaN."""
+        slide, runs = self.slide, []
 
-    @property
-    def taps(self) -> int:
-        return -(-self.slide.span // (self.slide.stride * self.spacing))
+        def distances(phase: int) -> tuple[int, ...]:
+            reaches = range(phase, slide.span, slide.stride)
+            return tuple(reach // slide.stride for reach in reaches if reach % slide.dilation == 0)
+
+        for used, alike in itertools.groupby(range(slide.stride), distances):
+            phases = list(alike)
+            runs.append(_Run(self, phases[0], len(phases), used))
+        return runs
 
     def source(self, position: Int) -> tuple[Int, Int]:
         """The place in the ordinary convolution's result, and the phase."""
         padded, stride = position + self.slide.before, self.slide.stride
         return padded // stride - self.slide.before // stride, padded % stride
 
-    def ordinary(self, input_extent: Int) -> Slide:
-        slide = Slide(self.taps, dilation=self.spacing)
-        before = slide.span - 1 - self.slide.before // self.slide.stride
-        return replace(slide, before=before, after=self.source(self.extent - 1)[0] + slide.span - input_extent - before)
 
-    def weight(self, phase: Int, tap: Int) -> tuple[Int, Scalar]:
-        """The tap of the model's weights, and whether there is one."""
-        reach = phase + (self.taps - 1 - tap) * self.slide.stride * self.spacing
-        exists = as_scalar(reach % self.slide.dilation).eq(0) & (as_scalar(reach) < self.slide.span)
-        return reach // self.slide.dilation, exists
+@dataclass(frozen=True)
+class _Run:
+    """`count` phases from `first`, which read the inputs that lie `distances` before their place."""
+
+    phases: _Phases
+    first: int
+    count: int
+    distances: tuple[int, ...]
+
+    @property
+    def spacing(self) -> int:
+        return self.distances[1] - self.distances[0] if len(self.distances) > 1 else 1
+
+    def ordinary(self, input_extent: Int) -> Slide:
+        whole, slide = self.phases.slide, Slide(len(self.distances), dilation=self.spacing)
+        before = self.distances[-1] - whole.before // whole.stride
+        last = self.phases.source(self.phases.extent - 1)[0]
+        return replace(slide, before=before, after=last + slide.span - input_extent - before)
+
+    def model_tap(self, offset: Int, tap: Int) -> Int:
+        slide = self.phases.slide
+        return (self.first + offset + (self.distances[-1] - tap * self.spacing) * slide.stride) // slide.dilation
 
 
 def _transposed_phases(
@@ -90,29 +109,54 @@ def conv_transpose(x: Tensor, weights: Tensor, bias: Tensor | None = None, *, gr
     require(x, 1, "<=", group, "it needs at least one group")
     require_shape(weights, "weights", [x.shape[1], None, *(each.slide.size for each in phases)])
     require(x, weights.shape[0] % group, "==", 0, f"the channels of {x.type} do not make {group} groups")
-    inputs, outputs = weights.shape[0] // group, weights.shape[1]
+    outputs = weights.shape[1]
     require_shape(bias, "bias", [group * outputs])
-    channels = (group, *(each.slide.stride for each in phases), outputs)
+    combinations = [
+        runs for runs in itertools.product(*map(_Phases.runs, phases)) if all(run.distances for run in runs)
+    ]
+    untouched = sum(product(run.count for run in runs) for runs in combinations) != product(
+        p.slide.stride for p in phases
+    )
+
+    def interleaved(index: list[Int], *buffers: Buffer) -> Scalar:
+        places, remainders = zip(*map(_Phases.source, phases, index[2:]), strict=True)
+        member, output = unflatten(index[1], (group, outputs))
+        cases = []
+        for runs, planes in zip(combinations, buffers, strict=False):
+            offsets, counts = (
+                [r - run.first for r, run in zip(remainders, runs, strict=True)],
+                [run.count for run in runs],
+            )
+            channel = ROW_MAJOR.offset((group, *counts, outputs), [member, *offsets, output])
+            chosen = simplify(all_of(map(inside, offsets, counts)))
+            cases.append((chosen, planes.load([index[0], channel, *places], chosen)))
+        if untouched:  # a phase that no tap reaches holds just the bias
+            cases.append((TRUE, buffers[-1][index[1]] if bias else const(0, x.dtype)))
+        return first_that_holds(cases)
+
+    planes = [_phase_planes(x, weights, bias, group, runs) for runs in combinations]
+    shape = (x.shape[0], group * outputs, *(each.extent for each in phases))
+    return tabulate("interleave", shape, interleaved, *planes, *([bias] if bias and untouched else []))
+
+
+def _phase_planes(x: Tensor, weights: Tensor, bias: Tensor | None, group: int, runs: Sequence[_Run]) -> Tensor:
+    inputs, outputs = weights.shape[0] // group, weights.shape[1]
+    channels = (group, *(run.count for run in runs), outputs)
 
     def weight(index: list[Int], given: Buffer) -> Scalar:
         member, *offsets, output = unflatten(index[0], channels)
-        taps, exist = zip(*map(_Phases.weight, phases, offsets, index[2:]), strict=True)
-        return given.load([member * inputs + index[1], output, *taps], all_of(exist))
+        return given[[member * inputs + index[1], output, *map(_Run.model_tap, runs, offsets, index[2:])]]
 
     def repeated(index: list[Int], given: Buffer) -> Scalar:
         member, *_, output = unflatten(index[0], channels)
         return given[member * outputs + output]
 
-    def interleaved(index: list[Int], planes: Buffer) -> Scalar:
-        places, offsets = zip(*map(_Phases.source, phases, index[2:]), strict=True)
-        member, output = unflatten(index[1], (group, outputs))
-        return planes[[index[0], ROW_MAJOR.offset(channels, [member, *offsets, output]), *places]]
-
-    filters = tabulate("phase_weights", (product(channels), inputs, *(each.taps for each in phases)), weight, weights)
-    shifts = bias and tabulate("phase_bias", [product(channels)], repeated, bias)
-    planes = x.apply(Conv(tuple(map(_Phases.ordinary, phases, x.shape[2:])), group), filters, shifts)
-    shape = (x.shape[0], group * outputs, *(each.extent for each in phases))
-    return tabulate("interleave", shape, interleaved, planes)
+    shape = (product(channels), inputs, *(len(run.distances) for run in runs))
+    filters, shifts = (
+        tabulate("phase_weights", shape, weight, weights),
+        bias and tabulate("phase_bias", shape[:1], repeated, bias),
+    )
+    return x.apply(Conv(tuple(map(_Run.ordinary, runs, x.shape[2:])), group), filters, shifts)
 
 
 @lowers("Col2Im")
