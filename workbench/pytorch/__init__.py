@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 def _require(*packages: str) -> None:
     for package in packages:
         if find_spec(package) is None:
-            raise WorkbenchError(f"this needs {package}: pip install 'dataflow-workbench[torch]'")
+            raise WorkbenchError(
+                f"this needs {package}: install the 'torch' extra, with pip install '.[torch]' in the checkout"
+            )
 
 
 def from_torch(

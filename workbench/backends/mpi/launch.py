@@ -57,7 +57,9 @@ def as_launcher(given: str | Sequence[str] | None) -> tuple[str, ...]:
 
 def require_mpi() -> None:
     if importlib.util.find_spec("mpi4py") is None:
-        raise CompileError("running on ranks needs MPI: pip install 'dataflow-workbench[mpi]'")
+        raise CompileError(
+            "running on ranks needs MPI: install the 'mpi' extra, with pip install '.[mpi]' in the checkout"
+        )
 
 
 def launch_command(launcher: tuple[str, ...]) -> list[str]:
