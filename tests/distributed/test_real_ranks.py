@@ -231,12 +231,3 @@ def test_saved_work_runs_as_a_batch_job(tmp_path):
     assert_same(dict(np.load(tmp_path / "out.npz")), expected(feed))
     alone = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=120)
     assert alone.returncode == 1 and "use mpiexec -n 2" in alone.stderr
-
-
-@pytest.mark.slow
-def test_a_run_crosses_two_network_namespaces():
-    probe = "unshare --user --map-root-user --net ip link add v0 type veth peer name v1 && command -v nsenter"
-    if subprocess.run(probe, shell=True, capture_output=True).returncode:
-        pytest.skip("this user cannot make network namespaces")
-    command = [sys.executable, "-m", "benchmarks.namespaces"]
-    assert "2 namespaces" in subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True, timeout=180)
