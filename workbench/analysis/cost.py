@@ -20,6 +20,7 @@ from workbench.ir.integers import evaluate, product, total
 from workbench.units import counted, format_bytes, format_flops, format_seconds
 
 _UNKNOWN_SIZE, _UNKNOWN_TRIPS = 128, 16
+_SUSTAINED = 0.92  # of the calibration loops' best rates, what kernels keep up over a whole run
 _DRIVER_SECONDS = 2e-5  # leaving native code for a node that Python runs, and coming back
 
 
@@ -122,7 +123,7 @@ def _kernel_cost(kernel: Kernel, layouts: tuple[Layout, ...], weights: tuple[boo
         operand_bytes=moved,
         exact=all(count.exact for count in counts),
         flops=flops,
-        seconds=math.hypot(compute, transfer) + machine.kernel_seconds,
+        seconds=math.hypot(compute, transfer) / _SUSTAINED + machine.kernel_seconds,
         bound_seconds=max(flops / machine.peak_for(kernel), transfer),
         bytes_formula=total(c.value * b.dtype.itemsize for c, b in zip(formulas, buffers, strict=True)),
         formula_exact=all(count.exact for count in formulas),

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 _RESERVED = re.compile(
     r"auto|break|case|char|const|continue|default|do|double|else|enum|extern|float|for|goto|if|inline|int|long|register"
     r"|restrict|return|short|signed|sizeof|static|struct|switch|typedef|union|unsigned|void|volatile|while|bool|true"
-    r"|false|asm|typeof|linux|unix|task|first_task|last_task|fault|scratch|sizes|buffers|index_\w+|[A-Z_]{4,}"
+    r"|false|asm|typeof|linux|unix|task|first_task|last_task|fault|scratch|sizes|buffers|settled|index_\w+|[A-Z_]{4,}"
     r"|(\w+_)?([fiu](8|16|32|64)|flag)(x\d+)?"
 )
 

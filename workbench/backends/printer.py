@@ -75,14 +75,16 @@ class ScalarPrinter:
                 self._derived = {}
 
     @contextmanager
-    def loop(self, axis: Int, stop: Int | str, start: Int | str = 0, *, unroll: bool = False) -> Iterator[None]:
+    def loop(
+        self, axis: Int, stop: Int | str, start: Int | str = 0, *, unroll: bool = False, hint: str = ""
+    ) -> Iterator[None]:
         """A loop over `axis`, unless that is a constant because there is nothing to loop over."""
         if not isinstance(axis, Axis):
             yield
             return
         name = self.code.name(axis.name)
         start, stop = (limit if isinstance(limit, str) else self.integer(limit) for limit in (start, stop))
-        with self.block(f"{'UNROLL ' * unroll}for (i64 {name} = {start}; {name} < {stop}; {name}++)"):
+        with self.block(f"{'UNROLL ' if unroll else hint}for (i64 {name} = {start}; {name} < {stop}; {name}++)"):
             self.names[axis] = name
             yield
         self.code.release(name)

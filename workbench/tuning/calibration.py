@@ -28,7 +28,7 @@ def host_machine() -> Machine:
 def _host_machine(tools: Toolchain, cores: int) -> Machine:
     loops = Path(__file__).with_suffix(".c").read_text()
     source = f"{packaged_source('prelude.h')}#define VECTOR_BYTES {tools.vector_bytes}\n{loops}"
-    key = tools.key(f"machine {cores} {_cache_sizes()} {source}")
+    key = tools.key(f"machine, by thread time: {cores} {_cache_sizes()} {source}")
     if (path := disk.find(key)) is None:
         path = disk.publish([key], json.dumps(asdict(_measure(tools, source, cores))).encode(), ".json")
     fields = json.loads(path.read_text())
@@ -59,12 +59,14 @@ def _measure(tools: Toolchain, source: str, cores: int) -> Machine:
     with ThreadPoolExecutor(cores) as pool:
 
         def best_rate(amount: int, work: Callable[[int], object]) -> float:
-            seconds = []
-            for _ in range(_ROUNDS):
-                start = time.perf_counter()
-                list(pool.map(work, range(cores)))
-                seconds.append(time.perf_counter() - start)
-            return cores * amount / min(seconds)
+            """By each thread's own clock, which stands still while another process has its core."""
+
+            def timed(core: int) -> float:
+                start = time.thread_time()
+                work(core)
+                return time.thread_time() - start
+
+            return cores * amount / min(max(pool.map(timed, range(cores))) for _ in range(_ROUNDS))
 
         def reading(size: int, passes: int) -> float:
             return best_rate(

@@ -76,12 +76,15 @@ class NestPrinter(ReductionPrinter):
     unrolled: tuple[tuple[str, int], ...] = ()
 
     @contextmanager
-    def loop(self, axis: Int, stop: Int | str, start: Int | str = 0, *, unroll: bool = False) -> Iterator[None]:
+    def loop(
+        self, axis: Int, stop: Int | str, start: Int | str = 0, *, unroll: bool = False, hint: str = ""
+    ) -> Iterator[None]:
         for name, factor in self.unrolled:
             if isinstance(axis, Axis) and axis.name in (name, f"({name} vector)") and not unroll:
                 self.code.line(f"#pragma GCC unroll {int(factor)}")
+                hint = ""
                 break
-        with super().loop(axis, stop, start, unroll=unroll):
+        with super().loop(axis, stop, start, unroll=unroll, hint=hint):
             yield
 
 

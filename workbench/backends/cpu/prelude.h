@@ -14,9 +14,16 @@ typedef u8 flag; /* 0 or 1; a vector of flags has 32-bit lanes of 0 or -1 */
 
 #define INLINE static inline __attribute__((always_inline, unused))
 #define UNROLL _Pragma("GCC unroll 64")
+#define ROLLED _Pragma("GCC unroll 1") /* a register block leaves no registers for a second step */
 #define BITCAST(to, from, x) ((union { from before; to after; }){x}.after)
 #define PREFETCH(address) __builtin_prefetch(address, 0, 2)
 #define FAIL(position, extent) return fault[0] = (position), fault[1] = (extent), 1
+
+/* Hides where a pointer came from. clang would otherwise compute it again in the inner loop, divisions and all. */
+INLINE const void *settled(const void *pointer) {
+    __asm__("" : "+r"(pointer));
+    return pointer;
+}
 
 /* Index arithmetic. A divisor is zero only where the result goes unused, so that must merely not trap. */
 INLINE i64 index_min(i64 a, i64 b) { return a < b ? a : b; }

@@ -166,7 +166,7 @@ class ReductionPrinter(VectorPrinter):
             loops.enter_context(self.loop(chunk, ceil_div(inner.extent, _CHUNK)))
             running = self.start("acc", node, block, vector=vector) if chunked else total
             stop = minimum(inner.extent, _CHUNK * chunk + _CHUNK) if chunked else inner.extent
-            with self.loop(inner, stop, _CHUNK * chunk):
+            with self.loop(inner, stop, _CHUNK * chunk, hint="ROLLED " if block.row else ""):
                 within = [part for part in walk([body], lambda part: not part.bound_axes) if part.op == "reduce"]
                 nested = {part: self.accumulate(part, block) for part in within if block.row and part not in self.names}
                 if self.prefetch and block.row and not nested:
@@ -226,15 +226,14 @@ class ReductionPrinter(VectorPrinter):
                     continue
                 zeros = self.code.name("zeros")
                 self.code.line(f"static {kind} {zeros}[{length}];")
-            elif isinstance(stride(load.index[0], block.row or inner), int):
-                continue  # rows a constant apart need only one pointer
             entry = partial(self.row_start, load, inner, zeros)
             pointers[load] = self.row_table(f"const {kind} *", f"{load.data.name}_row", block, entry), step * inner
         return pointers
 
     def row_start(self, load: Scalar, inner: Axis, zeros: str | None) -> str:
         start = f"{self.names[load.data]} + {self.address(substitute(load.index[0], {inner: 0}))}"
-        return f"{self.value(load.guard)} ? {start} : {zeros}" if zeros else start
+        chosen = f"{self.value(load.guard)} ? {start} : {zeros}" if zeros else start
+        return f"settled({chosen})"
 
     def along_lanes(self, node: Scalar, axis: Axis) -> str:
         """Whole groups of vectors, then the rest under a mask, then across the lanes."""
