@@ -2,6 +2,8 @@
 
 import ctypes
 import json
+import statistics
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -28,7 +30,7 @@ def host_machine() -> Machine:
 def _host_machine(tools: Toolchain, cores: int) -> Machine:
     loops = Path(__file__).with_suffix(".c").read_text()
     source = f"{packaged_source('prelude.h')}#define VECTOR_BYTES {tools.vector_bytes}\n{loops}"
-    key = tools.key(f"machine, by thread time: {cores} {_cache_sizes()} {source}")
+    key = tools.key(f"machine rates {cores} {_cache_sizes()} {source}")
     if (path := disk.find(key)) is None:
         path = disk.publish([key], json.dumps(asdict(_measure(tools, source, cores))).encode(), ".json")
     fields = json.loads(path.read_text())
@@ -56,29 +58,31 @@ def _measure(tools: Toolchain, source: str, cores: int) -> Machine:
     share = _MEMORY_BYTES // cores // 4096 * 4096
     cached = min(share, 2 * caches.get("core_cache_bytes", Machine.core_cache_bytes))
 
+    together = threading.Barrier(cores)
     with ThreadPoolExecutor(cores) as pool:
 
-        def best_rate(amount: int, work: Callable[[int], object]) -> float:
+        def rate_of(amount: int, work: Callable[[int], object]) -> float:
             """By each thread's own clock, which stands still while another process has its core."""
 
             def timed(core: int) -> float:
+                together.wait()
                 start = time.thread_time()
                 work(core)
                 return time.thread_time() - start
 
-            return cores * amount / min(max(pool.map(timed, range(cores))) for _ in range(_ROUNDS))
+            return cores * amount / statistics.median(max(pool.map(timed, range(cores))) for _ in range(_ROUNDS))
 
         def reading(size: int, passes: int) -> float:
-            return best_rate(
+            return rate_of(
                 size * passes, lambda core: library.read_memory(address_of(memory) + core * share, size, passes)
             )
 
         def dot_time(name: str) -> float:
             """In quarters, so that noise changes no choice of precision."""
-            rate = best_rate(_STEPS, lambda _: library[name](ctypes.c_long(_STEPS)))
+            rate = rate_of(_STEPS, lambda _: library[name](ctypes.c_long(_STEPS)))
             return max(round(4 * steps_per_second / rate), 1) / 4
 
-        steps_per_second = best_rate(_STEPS, lambda _: library.multiply_add(_STEPS, 0.5))
+        steps_per_second = rate_of(_STEPS, lambda _: library.multiply_add(_STEPS, 0.5))
         return Machine(
             "this machine",
             cores,

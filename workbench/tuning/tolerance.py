@@ -22,8 +22,8 @@ from workbench.transforms.encodings import LONGEST_BLOCK
 from workbench.transforms.precision import LowerPrecision, MixPrecisions
 from workbench.tuning.verification import compare
 
-# Other inputs than those measured give somewhat other errors, so only this share of the tolerance is spent.
-MARGIN = 0.7
+# Only this share of the tolerance is spent. A mix that is fitted to one input has erred 1.6 times as much on others.
+MARGIN = 0.5
 LADDER = (("int16", 128), ("int16", LONGEST_BLOCK), ("bfloat16", 128), ("int8", 128))
 _WORTHWHILE = 0.03  # of the time of a kernel, or of the model
 _UNEVENNESS = 4  # how many times less harmful than the average the mildest kernels may be
