@@ -5,12 +5,11 @@ Generated code holds such a value as its bits. To compute, it decodes to float32
 
 from functools import cache
 
-import ml_dtypes
 import numpy as np
 
 from workbench.ir import DType, Scalar
 from workbench.ir.scalar import const, select
-from workbench.ir.types import FLOAT32, FLOAT64, INT32, is_float
+from workbench.ir.types import FLOAT32, FLOAT64, INT32, is_float, number_info
 
 _MANTISSA_BITS, _BIAS = 23, 127  # of float32
 
@@ -23,7 +22,7 @@ class FloatFormat:
     """Formats differ in what they give up: infinities, negative zero, NaN. ml_dtypes is asked, not a table."""
 
     def __init__(self, dtype: DType) -> None:
-        info = ml_dtypes.finfo(dtype)
+        info = number_info(dtype)
         self.dtype, self.dropped_bits = dtype, _MANTISSA_BITS - info.nmant
         self.bias, self.sign_place = 1 - info.minexp, info.nexp + info.nmant
         self.least_normal, self.least = float(info.smallest_normal), float(info.smallest_subnormal)
@@ -62,26 +61,26 @@ class FloatFormat:
 
 
 _format = cache(FloatFormat)
-_POWERS_OF_TWO = np.dtype(ml_dtypes.float8_e8m0fnu)  # no sign, no mantissa and no zero
+_POWERS_OF_TWO = "float8_e8m0fnu"  # no sign, no mantissa and no zero
 
 
 def decoded(x: Scalar) -> Scalar:
     code = x.bitcast(storage_type(x.dtype)).cast(INT32)
-    if x.dtype == _POWERS_OF_TWO:
+    if x.dtype.name == _POWERS_OF_TWO:
         return select(code.eq(255), np.nan, select(code.eq(0), 2.0**-_BIAS, (code << _MANTISSA_BITS).bitcast(FLOAT32)))
     if is_float(x.dtype):
         return _format(x.dtype).decode(code)
-    info = ml_dtypes.iinfo(x.dtype)
+    info = number_info(x.dtype)
     return code << (32 - info.bits) >> (32 - info.bits) if info.min else code & int(info.max)
 
 
 def encoded(x: Scalar, dtype: DType) -> Scalar:
     if not is_float(dtype):
-        info = ml_dtypes.iinfo(dtype)
+        info = number_info(dtype)
         if is_float(x.dtype):  # integers wrap, but ml_dtypes makes 0 of a float that does not fit
             x = select((x > int(info.min) - 1) & (x < int(info.max) + 1), x, 0)
         code = x.cast(INT32) & ((1 << info.bits) - 1)
-    elif dtype == _POWERS_OF_TWO:
+    elif dtype.name == _POWERS_OF_TWO:
         value = _to_float32(x)
         exponent = (value.bitcast(INT32) + (1 << (_MANTISSA_BITS - 1))) >> _MANTISSA_BITS
         code = select((value > 0) & (value < np.inf), select(value < 1.5 * 2.0**-_BIAS, 0, exponent), 255)

@@ -5,10 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from workbench.ir.types import BOOL, FLOAT32, INT32, DType, is_float, value_range, working_type
+from workbench.ir.types import BOOL, FLOAT32, INT32, DType, is_float, named_type, value_range, working_type
 
 
 @dataclass(frozen=True)
@@ -28,9 +27,17 @@ class Primitive:
 class Dot:
     """The dot product of the narrow elements that two int32 words hold."""
 
-    left: DType
-    right: DType
+    left_name: str
+    right_name: str
     result: DType
+
+    @property
+    def left(self) -> DType:
+        return named_type(self.left_name)
+
+    @property
+    def right(self) -> DType:
+        return named_type(self.right_name)
 
     @property
     def length(self) -> int:
@@ -49,9 +56,9 @@ class Dot:
 
 
 DOTS = {
-    "dot_i16": Dot(np.dtype(np.int16), np.dtype(np.int16), INT32),
-    "dot_u8_i8": Dot(np.dtype(np.uint8), np.dtype(np.int8), INT32),
-    "dot_bf16": Dot(np.dtype(ml_dtypes.bfloat16), np.dtype(ml_dtypes.bfloat16), FLOAT32),
+    "dot_i16": Dot("int16", "int16", INT32),
+    "dot_u8_i8": Dot("uint8", "int8", INT32),
+    "dot_bf16": Dot("bfloat16", "bfloat16", FLOAT32),
 }
 
 

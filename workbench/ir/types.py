@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from workbench.ir.integers import Int, Sizes, ceil_div, evaluate, product
@@ -45,10 +45,23 @@ def working_type(dtype: DType) -> DType:
     return dtype if not is_narrow(dtype) else FLOAT32 if is_float(dtype) else INT32
 
 
+def named_type(name: str) -> DType:
+    """NumPy's type of that name, or that of ml_dtypes, which takes longer to import than this whole package."""
+    if name not in np.sctypeDict:
+        import_module("ml_dtypes")  # it teaches NumPy its names
+    return np.dtype(name)
+
+
+def number_info(dtype: DType) -> Any:
+    """The `finfo` or `iinfo` of a type, from the library that defines it."""
+    library = import_module(dtype.type.__module__)
+    return library.finfo(dtype) if is_float(dtype) else library.iinfo(dtype)
+
+
 def value_range(dtype: DType) -> tuple[Any, Any]:
     """The least and the greatest value, infinities included."""
     if is_integer(dtype):
-        return ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max
+        return number_info(dtype).min, number_info(dtype).max
     return (False, True) if dtype == BOOL else (-np.inf, np.inf)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from workbench.ir import Axis, DType, Int, Node, Scalar, Stored, Symbol
 from workbench.ir.integers import Call, product, total
+from workbench.ir.types import named_type
 from workbench.saving.classes import construct, find_class, is_plain
 from workbench.saving.plain import UndefinedTransform, Unsaved
 from workbench.transforms import Transform
@@ -35,7 +36,7 @@ def _objects(shape: tuple[int, ...], *elements: object) -> np.ndarray:
 
 
 def _dtype(name: str) -> DType:
-    if (dtype := np.dtype(str(name))).names is not None:
+    if (dtype := named_type(str(name))).names is not None:
         raise ValueError(f"{name!r} is no element type")
     return dtype
 

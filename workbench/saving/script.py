@@ -73,7 +73,7 @@ class _Writer:
             case enum.Enum():
                 return f"{self.name(type(value))}.{value.name}"
             case np.dtype():
-                self.modules.add("numpy")
+                self.modules |= {"numpy", value.type.__module__}  # ml_dtypes teaches NumPy the names of its types
                 return f"numpy.dtype({value.name if value.kind not in 'SU' else value.str!r})"
             case np.ndarray():
                 return f"numpy.array({self.text(value.tolist())}, {self.text(value.dtype)})"

@@ -7,7 +7,6 @@ elements `p`, `p + words`..., so packing reads whole vectors. Both operands pair
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from workbench.ir import Axis, Int, Scalar
@@ -15,7 +14,7 @@ from workbench.ir.integers import ceil_div
 from workbench.ir.kernel import loop_over
 from workbench.ir.scalar import apply, const, inside, reduce, select
 from workbench.ir.simplify import substitute
-from workbench.ir.types import FLOAT32, INT32
+from workbench.ir.types import FLOAT32, INT32, named_type
 from workbench.ops.reductions import Stages
 
 LONGEST_BLOCK = 1 << 14
@@ -103,7 +102,7 @@ def encode(
     if value.dtype == INT32:
         return Encoded(packed(value), ())
     if not encoding.largest:
-        return Encoded(packed(value.cast(np.dtype(ml_dtypes.bfloat16)).bitcast(np.dtype(np.uint16)).cast(INT32)), ())
+        return Encoded(packed(value.cast(named_type("bfloat16")).bitcast(np.dtype(np.uint16)).cast(INT32)), ())
 
     # Magnitudes order as their bits do, with NaN above infinity, and an integer maximum is one instruction.
     peak = stages.keep("peak_bits", reduce("max", [place], abs(value).bitcast(INT32)), over).bitcast(FLOAT32)

@@ -4,13 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
-import ml_dtypes
-
 from workbench.analysis.products import products
 from workbench.errors import NotApplicable
 from workbench.ir import Buffer, Derived, Kernel, Node, Scalar
 from workbench.ir.primitives import DOTS
-from workbench.ir.types import INT32, is_integer
+from workbench.ir.types import INT32, is_integer, number_info
 from workbench.transforms.base import AtNode, Draft
 from workbench.transforms.cleanup import fold
 from workbench.transforms.encodings import EXACT_ENCODINGS
@@ -22,7 +20,7 @@ Interval = tuple[int, int]
 
 def _interval(value: Scalar) -> Interval:
     """Bounds on an integer expression, from the types that it was widened from."""
-    info = ml_dtypes.iinfo(value.dtype)
+    info = number_info(value.dtype)
     low, high = whole = int(info.min), int(info.max)
     if value.op == "const":
         low = high = int(value.constant)
@@ -69,7 +67,7 @@ class NarrowIntegers(AtNode):
         intervals = [_operand_interval(graph, values[load.data]) for load in in_dot_order(graph, values, found[0])]
         for name, encoding in EXACT_ENCODINGS.items():
             dot = DOTS[encoding.dot]
-            limits = map(ml_dtypes.iinfo, (dot.left, dot.right))
+            limits = map(number_info, (dot.left, dot.right))
             fits = all(
                 limit.min <= low and high <= limit.max for limit, (low, high) in zip(limits, intervals, strict=True)
             )

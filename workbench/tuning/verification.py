@@ -10,7 +10,6 @@ from functools import cache
 from numbers import Real
 from typing import Any, Protocol
 
-import ml_dtypes
 import numpy as np
 
 from workbench.analysis.diff import changed_nodes
@@ -18,7 +17,7 @@ from workbench.backends.program import Arrays, Feed, Program, find_sizes, made_u
 from workbench.backends.reference import ReferenceProgram
 from workbench.errors import InputError, UnmetRequirement, WorkbenchError
 from workbench.ir import DType, Graph, Sizes
-from workbench.ir.types import is_float, is_integer
+from workbench.ir.types import is_float, is_integer, number_info
 from workbench.tuning.cutout import exposing
 from workbench.units import counted
 
@@ -61,7 +60,7 @@ def _first_difference(differs: np.ndarray, found: np.ndarray, expected: np.ndarr
 
 
 def _default_tolerance(dtype: DType) -> float:
-    return max(TOLERANCE, _ROUNDINGS_OF_A_NARROW_TYPE * float(ml_dtypes.finfo(dtype).eps)) if is_float(dtype) else 0.0
+    return max(TOLERANCE, _ROUNDINGS_OF_A_NARROW_TYPE * float(number_info(dtype).eps)) if is_float(dtype) else 0.0
 
 
 def _compare_sequences(found: Any, expected: Any, tolerance: float | None) -> Comparison:

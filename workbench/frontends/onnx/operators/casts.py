@@ -1,6 +1,5 @@
 """Conversions between element types."""
 
-import ml_dtypes
 import numpy as np
 
 from workbench.errors import ModelError
@@ -9,7 +8,7 @@ from workbench.frontends.onnx.operators.precision import dtype_of
 from workbench.frontends.onnx.registry import lowers
 from workbench.ir import DType, Scalar
 from workbench.ir.scalar import apply, select
-from workbench.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, is_float, is_integer, value_range
+from workbench.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, is_float, is_integer, number_info, value_range
 from workbench.ops import Tensor, pointwise
 
 UINT8: DType = np.dtype(np.uint8)
@@ -24,7 +23,7 @@ def _real(value: Scalar) -> Scalar:
 def saturated(value: Scalar, dtype: DType) -> Scalar:
     """The nearest finite value of a type of at most 32 bits. NaN stays NaN in a float."""
     if is_float(dtype):
-        limit = float(ml_dtypes.finfo(dtype).max)
+        limit = float(number_info(dtype).max)
         return apply("min", apply("max", _real(value), -limit), limit).cast(dtype)
     least, greatest = map(int, value_range(dtype))
     real = _real(value) if dtype.itemsize < 4 else value.cast(FLOAT64)
@@ -81,4 +80,4 @@ def bit_cast(x: Tensor, *, to: int) -> Tensor:
 
 
 def _width(dtype: DType) -> int:
-    return 8 if dtype == BOOL else (ml_dtypes.finfo if is_float(dtype) else ml_dtypes.iinfo)(dtype).bits
+    return 8 if dtype == BOOL else number_info(dtype).bits
