@@ -31,3 +31,7 @@ class InvalidGraph(WorkbenchError):
 
 class CompileError(WorkbenchError):
     """A graph cannot be turned into a program for the chosen target."""
+
+
+class DeviceError(WorkbenchError):
+    """There is no GPU that can be used, or it failed."""

@@ -1,4 +1,4 @@
-"""The machine model: what estimates and schedules assume about a CPU."""
+"""The machine model: what estimates and schedules assume about a CPU or a GPU."""
 
 from dataclasses import dataclass, replace
 
@@ -69,6 +69,51 @@ class Machine:
         return replace(self, cores=cores, **rates)
 
 
+@dataclass(frozen=True)
+class Gpu(Machine):
+    """`cores` are multiprocessors. The core's cache is the shared memory of a block, and the shared one is L2."""
+
+    capability: int = 90
+    tensor_flops_per_second: float = 0.0  # in float16
+    host_bytes_per_second: float = 12e9  # to and from NumPy arrays, whose memory is pageable
+
+    @property
+    def architecture(self) -> str:
+        return "sm_90a" if self.capability == 90 else f"sm_{self.capability}"
+
+    @property
+    def block_memory_bytes(self) -> int:
+        return self.core_cache_bytes
+
+    @property
+    def caches(self) -> tuple[Cache, ...]:
+        return ()
+
+    def on_cores(self, cores: int) -> "Machine":
+        return self
+
+
+def described_gpu(
+    name: str, capability: int, cores: int, block_bytes: int, cache_bytes: int, memory_bytes_per_second: float
+) -> Gpu:
+    """From what the driver reports. The data-centre chips have faster tensor cores than others of their generation."""
+    clock, lanes, tensor_lanes = {80: (1.41e9, 64, 1024), 90: (1.75e9, 128, 2048)}.get(capability, (1.7e9, 128, 512))
+    return Gpu(
+        name,
+        cores,
+        vector_bytes=16,
+        vector_registers=255,
+        flops_per_second=2 * lanes * cores * clock,
+        memory_bytes_per_second=0.9 * memory_bytes_per_second,
+        cache_bytes_per_second=28 * cores * clock,
+        core_cache_bytes=block_bytes,
+        shared_cache_bytes=cache_bytes,
+        kernel_seconds=1.5e-6 if capability >= 90 else 3e-6,
+        capability=capability,
+        tensor_flops_per_second=2 * tensor_lanes * cores * clock,
+    )
+
+
 def lanes_for(kernel: Kernel, vector_bytes: int) -> int:
     return vector_bytes // (8 if any(node.dtype == FLOAT64 for node in kernel.body) else 4)
 
@@ -90,6 +135,10 @@ STOCK_MACHINES = {
             dots=(("dot_i16", 1.4),),
         ),
         Machine("neon-8core", 8, 16, 32, 400e9, 100e9, 300e9),
+        described_gpu("a100", 80, 108, 163 << 10, 40 << 20, 2.04e12),
+        described_gpu("l4", 89, 58, 99 << 10, 48 << 20, 0.3e12),
+        described_gpu("h100", 90, 132, 227 << 10, 50 << 20, 3.35e12),
+        described_gpu("h200", 90, 132, 227 << 10, 60 << 20, 4.8e12),
     )
 }
 

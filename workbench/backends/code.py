@@ -1,15 +1,28 @@
 """Writing indented C, with names that are safe whatever a model calls things."""
 
+import importlib.resources
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 _RESERVED = re.compile(
     r"auto|break|case|char|const|continue|default|do|double|else|enum|extern|float|for|goto|if|inline|int|long|register"
     r"|restrict|return|short|signed|sizeof|static|struct|switch|typedef|union|unsigned|void|volatile|while|bool|true"
     r"|false|asm|typeof|linux|unix|task|first_task|last_task|fault|scratch|sizes|buffers|settled|index_\w+|[A-Z_]{4,}"
+    r"|u?idx|align(as|of)|(and|or|xor|not)(_eq)?|bit(and|or)|catch|char(8|16|32)_t|class|compl|concept|const(expr|eval|init)"
+    r"|\w+_cast|co_(await|return|yield)|decltype|delete|explicit|export|friend|mutable|namespace|new|noexcept|nullptr"
+    r"|operator|private|protected|public|requires|static_assert|template|this|thread_local|throw|try|typeid|typename"
+    r"|using|virtual|wchar_t|cuda[A-Z]\w*|[A-Z]+_[A-Z0-9_]+"
     r"|(\w+_)?([fiu](8|16|32|64)|flag)(x\d+)?"
 )
+
+
+@cache
+def packaged_source(path: str) -> str:
+    """A file of C or CUDA, by its path within `backends/`, with those that it includes in their places."""
+    text = importlib.resources.files(__package__).joinpath(path).read_text()
+    return re.sub(r'^#include "(.+)"\n', lambda found: packaged_source(found[1]), text, flags=re.MULTILINE)
 
 
 def comment(text: str) -> str:

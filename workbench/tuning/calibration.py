@@ -13,8 +13,9 @@ from pathlib import Path
 
 from workbench.analysis.machine import Machine
 from workbench.backends import cache as disk
+from workbench.backends.code import packaged_source
 from workbench.backends.cpu.runtime import address_of, allocate
-from workbench.backends.cpu.toolchain import Toolchain, available_cores, packaged_source, toolchain
+from workbench.backends.cpu.toolchain import Toolchain, available_cores, toolchain
 from workbench.ir.primitives import DOTS
 
 _STEPS = 3_000_000
@@ -29,7 +30,7 @@ def host_machine() -> Machine:
 @cache
 def _host_machine(tools: Toolchain, cores: int) -> Machine:
     loops = Path(__file__).with_suffix(".c").read_text()
-    source = f"{packaged_source('prelude.h')}#define VECTOR_BYTES {tools.vector_bytes}\n{loops}"
+    source = f"{packaged_source('cpu/prelude.h')}#define VECTOR_BYTES {tools.vector_bytes}\n{loops}"
     key = tools.key(f"machine rates {cores} {_cache_sizes()} {source}")
     if (path := disk.find(key)) is None:
         path = disk.publish([key], json.dumps(asdict(_measure(tools, source, cores))).encode(), ".json")

@@ -10,6 +10,8 @@ typedef __UINT8_TYPE__ u8;
 typedef __UINT16_TYPE__ u16;
 typedef __UINT32_TYPE__ u32;
 typedef __UINT64_TYPE__ u64;
+typedef i64 idx;
+typedef u64 uidx;
 typedef u8 flag; /* 0 or 1; a vector of flags has 32-bit lanes of 0 or -1 */
 
 #define INLINE static inline __attribute__((always_inline, unused))
@@ -25,28 +27,7 @@ INLINE const void *settled(const void *pointer) {
     return pointer;
 }
 
-/* Index arithmetic. A divisor is zero only where the result goes unused, so that must merely not trap. */
-INLINE i64 index_min(i64 a, i64 b) { return a < b ? a : b; }
-INLINE i64 index_max(i64 a, i64 b) { return a > b ? a : b; }
-INLINE i64 index_div(i64 a, i64 b) { return (u64)a / (u64)index_max(b, 1); }
-INLINE i64 index_mod(i64 a, i64 b) { return (u64)a % (u64)index_max(b, 1); }
-INLINE i64 index_floor_div(i64 a, i64 b) { return a < 0 ? ~index_div(~a, b) : index_div(a, b); }
-INLINE i64 index_floor_mod(i64 a, i64 b) { return a - index_floor_div(a, b) * b; }
-
-/* Arithmetic on integer data. Dividing by zero gives 0, as in NumPy, and nothing traps. */
-INLINE i64 index_signed_div(i64 a, i64 b) { return b == 0 ? 0 : b == -1 ? -a : a / b; }
-INLINE i64 index_signed_rem(i64 a, i64 b) { return b == 0 || b == -1 ? 0 : a % b; }
-INLINE u64 index_unsigned_div(u64 a, u64 b) { return b == 0 ? 0 : a / b; }
-INLINE u64 index_unsigned_rem(u64 a, u64 b) { return b == 0 ? 0 : a % b; }
-INLINE u64 index_unsigned_pow(u64 base, u64 exponent) {
-    u64 result = 1;
-    for (; exponent; exponent >>= 1, base *= base)
-        if (exponent & 1) result *= base;
-    return result;
-}
-INLINE i64 index_signed_pow(i64 base, i64 exponent) {
-    return exponent < 0 && base != 1 && base != -1 ? 0 : index_unsigned_pow(base, exponent);
-}
+#include "integers.h"
 
 /* Masked accesses touch only the chosen lanes' memory. */
 #if __has_builtin(__builtin_masked_load)

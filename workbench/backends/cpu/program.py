@@ -7,11 +7,11 @@ import numpy as np
 
 from workbench.analysis.machine import Setting
 from workbench.analysis.planner import schedule_for
-from workbench.backends.code import comment
+from workbench.backends.code import comment, packaged_source
 from workbench.backends.cpu.emitter import NAME, KernelCode, emit
 from workbench.backends.cpu.runtime import team
 from workbench.backends.cpu.segment import CpuSegment
-from workbench.backends.cpu.toolchain import available_cores, packaged_source, toolchain
+from workbench.backends.cpu.toolchain import available_cores, toolchain
 from workbench.backends.driver import DrivenProgram
 from workbench.backends.segments import Segment
 from workbench.errors import CompileError, InputError
@@ -25,7 +25,7 @@ def _unit(codes: dict[str, KernelCode], headings: dict[str, str] | None = None) 
     """A C file that defines each of these functions."""
     helpers = dict.fromkeys(helper for code in codes.values() for helper in code.helpers)
     functions = ((headings or {}).get(name, "") + code.text.replace(NAME, name) for name, code in codes.items())
-    return "\n\n".join([packaged_source("prelude.h").rstrip(), *helpers, *functions]) + "\n"
+    return "\n\n".join([packaged_source("cpu/prelude.h").rstrip(), *helpers, *functions]) + "\n"
 
 
 class CpuProgram(DrivenProgram):

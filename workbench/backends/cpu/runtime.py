@@ -6,7 +6,8 @@ from functools import cache
 
 import numpy as np
 
-from workbench.backends.cpu.toolchain import Toolchain, packaged_source
+from workbench.backends.code import packaged_source
+from workbench.backends.cpu.toolchain import Toolchain
 from workbench.backends.memory import ALIGNMENT
 
 _HUGE_PAGE = 2 << 20
@@ -37,7 +38,7 @@ class Team:
     """Threads that last as long as the process, and sleep when idle."""
 
     def __init__(self, tools: Toolchain, threads: int) -> None:
-        library = tools.library(packaged_source("runtime.c"))
+        library = tools.library(packaged_source("cpu/runtime.c"))
         library.create_team.argtypes, library.create_team.restype = [ctypes.c_int64], ctypes.c_void_p
         library.run_steps.argtypes = [ctypes.c_void_p, ctypes.POINTER(Run), ctypes.c_int64, ctypes.c_int64]
         library.run_steps.restype = ctypes.c_int64

@@ -24,10 +24,6 @@ _FLAGS = ("-O2", "-std=gnu11", "-fPIC", "-fwrapv", "-fno-strict-aliasing", "-fno
 _LINK_FLAGS = ("-shared", "-nostdlib", "-g0")
 
 
-def packaged_source(name: str) -> str:
-    return importlib.resources.files(__package__).joinpath(name).read_text()
-
-
 def available_cores() -> int:
     """Those that this process may run on."""
     return len(psutil.Process().cpu_affinity())
