@@ -27,7 +27,7 @@ PAST = [f"past.{layer}.{part}" for layer in range(LAYERS) for part in ("key", "v
 PRESENT = [name.replace("past", "present") for name in PAST]
 TOKENS, TOLERANCE = 50, 1e-4
 
-Runner = Callable[[Feed], Feed]
+type Runner = Callable[[Feed], Feed]
 
 
 class Decoder(torch.nn.Module):

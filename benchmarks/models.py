@@ -9,7 +9,7 @@ import numpy as np
 import platformdirs
 from huggingface_hub import hf_hub_download
 
-Feed = dict[str, np.ndarray]
+type Feed = dict[str, np.ndarray]
 FOLDER = platformdirs.user_cache_path("dataflow-workbench-models")
 
 

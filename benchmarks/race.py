@@ -22,7 +22,7 @@ from workbench.analysis.cost import Cost
 from workbench.backends.program import find_sizes
 from workbench.tuning.calibration import host_machine
 
-Runner = Callable[[Feed], np.ndarray]
+type Runner = Callable[[Feed], np.ndarray]
 
 PAUSE_SECONDS = 0.25
 TURN_SECONDS = 0.25

@@ -8,18 +8,15 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 import workbench as wb
 from benchmarks.models import model_path
 from workbench.units import format_bytes
 
-Result = TypeVar("Result")
-
 SIZES = {"resnet50": {"height": 224, "width": 224}}
 
 
-def timed(what: str, action: Callable[[], Result]) -> Result:
+def timed[Result](what: str, action: Callable[[], Result]) -> Result:
     start = time.perf_counter()
     result = action()
     print(f"  {what:8} {time.perf_counter() - start:6.2f} s")

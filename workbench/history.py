@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
 from types import MappingProxyType
-from typing import TypeAlias
 
 from workbench.errors import InputError
 from workbench.ir import Graph, Sizes
@@ -35,7 +34,7 @@ class Version:
         return path[::-1]
 
 
-VersionKey: TypeAlias = int | str | Version
+type VersionKey = int | str | Version
 
 
 class History:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from functools import cached_property, lru_cache, partial
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 from workbench.analysis.cost import Cost
 from workbench.analysis.diff import Diff
@@ -35,7 +35,7 @@ from workbench.units import counted
 
 _REMEMBERED = 32
 
-Arguments: TypeAlias = Feed | tuple[Any, ...]  # a tuple holds the arguments of a traced function
+type Arguments = Feed | tuple[Any, ...]  # a tuple holds the arguments of a traced function
 
 
 def _as_transform(step: Transform | Suggestion) -> Transform:

@@ -84,13 +84,16 @@ def test_forms_come_from_fields_and_run_no_code(own_kinds, ws):
     class Side(Enum):
         LEFT, RIGHT = 1, 2
 
+    type Mode = Literal["a", "b"]
+    type Stored = Layout
+
     @dataclass(frozen=True)
     class Mine(Transform):
         node: str
-        layout: Layout
+        layout: Stored
         factor: float = 0.5
         fast: bool = False
-        mode: Literal["a", "b"] = "b"
+        mode: Mode = "b"
         side: Side = Side.RIGHT
         order: tuple[int, ...] = ()
 

@@ -11,7 +11,7 @@ from workbench.ir.scalar import as_scalar, rewrite
 from workbench.ir.simplify import simplify, substitute
 from workbench.ops.views import unflatten
 
-Relocation = Callable[[Buffer, tuple[Scalar, ...]], tuple[Buffer, Scalar] | None]
+type Relocation = Callable[[Buffer, tuple[Scalar, ...]], tuple[Buffer, Scalar] | None]
 
 
 def address(buffer: Buffer, layout: Layout, index: Sequence[Scalar]) -> Scalar:

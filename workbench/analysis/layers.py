@@ -12,7 +12,6 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import TypeAlias
 
 import networkx as nx
 import numpy as np
@@ -26,7 +25,7 @@ _LONGEST_PERIOD = 1024
 _FEWEST_GROUPED = 4
 _ALIKE = 0.9  # exporters share small computations between layers, so the first repeat often has a node more
 
-Path: TypeAlias = tuple[str, ...]
+type Path = tuple[str, ...]
 
 
 @dataclass(frozen=True, eq=False)

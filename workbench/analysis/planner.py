@@ -12,7 +12,7 @@ from workbench.ir import Axis, Int, Kernel, Layout, Loop, Nest, Scalar, Schedule
 from workbench.ir.integers import calls_of, evaluate
 from workbench.ir.scalar import loads
 
-Groups = tuple[tuple[str, ...], ...]
+type Groups = tuple[tuple[str, ...], ...]
 
 _TASK_CYCLES = 1500  # enough that finding a task's indices costs nothing
 _LONGEST_RUN = 4096  # elements of an elementwise loop in one task

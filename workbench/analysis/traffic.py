@@ -18,7 +18,7 @@ from workbench.ir.integers import bounds, ceil_div, evaluate, product, substitut
 
 _PARTS = 16
 
-Spans = dict[str, Int]  # how much of each loop a level covers; 1 where there is no entry
+type Spans = dict[str, Int]  # how much of each loop a level covers; 1 where there is no entry
 
 
 @dataclass(frozen=True)

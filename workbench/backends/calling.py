@@ -122,7 +122,7 @@ def _unlike(path: str, traced: str, given: str) -> InputError:
 
 def overlap(first: np.ndarray, second: np.ndarray) -> bool:
     try:
-        return np.shares_memory(first, second, _OVERLAP_EFFORT)  # type: ignore[arg-type]
+        return np.shares_memory(first, second, _OVERLAP_EFFORT)
     except np.exceptions.TooHardError:
         return True
 

@@ -18,8 +18,8 @@ from workbench.ir.regions import DYNAMIC
 from workbench.ir.types import INT64, is_float
 from workbench.units import format_bytes
 
-Feed = Mapping[str, Any]
-Arrays = dict[str, np.ndarray]
+type Feed = Mapping[str, Any]
+type Arrays = dict[str, np.ndarray]
 
 
 # What a tokenizer may return beyond a model's inputs, and the one value with which it can be left out, if it matters.

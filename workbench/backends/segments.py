@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench.ir import Graph, Node, Requirement, Sizes, Symbol
 
-Values = dict[str, Any]
+type Values = dict[str, Any]
 
 
 class Segment(Protocol):

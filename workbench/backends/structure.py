@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import Enum
 from functools import cache
 from types import MethodType, SimpleNamespace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -46,7 +46,7 @@ class Group:
     items: tuple[Slot, ...]
 
 
-Slot: TypeAlias = Leaf | Fixed | Literal | Group
+type Slot = Leaf | Fixed | Literal | Group
 
 _KNOWN_BY_TEXT = (type(None), int, float, complex, str, bytes, range, slice, np.generic, np.dtype, np.ufunc, Enum)
 _tokens: dict[int, str] = {}

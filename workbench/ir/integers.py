@@ -14,12 +14,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any
 
 from workbench.ir import interning
 
-Monomial: TypeAlias = "tuple[Atom, ...]"
-Sizes: TypeAlias = Mapping[str, int]
+type Monomial = tuple[Atom, ...]
+type Sizes = Mapping[str, int]
 
 _remember = lru_cache(maxsize=1 << 16)
 
@@ -66,7 +66,7 @@ class Expr:
         return render(self, lambda variable: variable.name, _render_call)
 
 
-Int: TypeAlias = int | Expr
+type Int = int | Expr
 
 
 class Atom(Expr):

@@ -2,10 +2,8 @@
 
 import os
 import threading
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakValueDictionary
-
-Item = TypeVar("Item")
 
 _objects: WeakValueDictionary[object, Any] = WeakValueDictionary()
 # Widgets edit graphs from other threads than cells do.
@@ -15,7 +13,7 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 find = _objects.get
 
 
-def share(identity: object, candidate: Item) -> Item:
+def share[Item](identity: object, candidate: Item) -> Item:
     """`candidate`, unless another thread has made its twin first."""
     with _lock:
         return _objects.setdefault(identity, candidate)

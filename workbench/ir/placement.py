@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from workbench.ir.graph import close_match
 from workbench.ir.integers import Int, Sizes, Symbol, fold, minimum, substitute
 from workbench.ir.types import Shape, concrete
 
-Grid: TypeAlias = tuple[int, ...]
+type Grid = tuple[int, ...]
 MOST_RANKS = 4096
 PLACE = Symbol("<place>")  # a rank's coordinate along one axis of the grid
 COLLECTIVES = ("all-gather", "reduce-scatter", "all-reduce")
@@ -97,7 +97,7 @@ class Window:
         return f"windows of dimension {self.dimension}"
 
 
-State: TypeAlias = Replicated | OnFirst | Partial | Blocks | Window
+type State = Replicated | OnFirst | Partial | Blocks | Window
 REPLICATED = Replicated()
 
 

@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from workbench.ir.integers import Axis, Expr, Int, axes_of
 from workbench.ir.primitives import PRIMITIVES
 from workbench.ir.types import BOOL, INT64, DType, Shape, TensorType, is_float, is_narrow, working_type
 
-Operand: TypeAlias = "Scalar | Expr | float | np.generic"
+type Operand = Scalar | Expr | float | np.generic
 
 
 def _operator(op: str, *, swapped: bool = False) -> Callable[[Scalar, Operand], Scalar]:

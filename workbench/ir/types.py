@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from workbench.ir.integers import Int, Sizes, ceil_div, evaluate, product
 
-DType: TypeAlias = np.dtype[Any]
-Shape: TypeAlias = tuple[Int, ...]
+type DType = np.dtype[Any]
+type Shape = tuple[Int, ...]
 
 BOOL: DType = np.dtype(np.bool_)
 INT32: DType = np.dtype(np.int32)

@@ -170,7 +170,7 @@ class Trip:
     condition: Tensor | None = None
 
 
-Step = Callable[[Body, Tensor, list[Tensor]], Trip]
+type Step = Callable[[Body, Tensor, list[Tensor]], Trip]
 
 
 def _settled_body(graph: GraphBuilder, start: Sequence[Tensor], step: Step, exact: bool) -> tuple[Body, Trip]:

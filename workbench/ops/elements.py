@@ -34,7 +34,7 @@ from workbench.ops.tensor import Tensor
 MOST_ELEMENTS = 256
 MOST_FOLDED_BYTES = 1 << 26
 
-Elements = tuple[Scalar, ...]  # in row-major order
+type Elements = tuple[Scalar, ...]  # in row-major order
 
 
 def known_array(tensor: Tensor) -> np.ndarray | None:

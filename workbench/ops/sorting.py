@@ -16,7 +16,7 @@ from workbench.ir.types import FLOAT32, INT32, INT64, is_float, value_range
 from workbench.ops.tabulate import with_item
 from workbench.ops.views import first_that_holds
 
-Row = Callable[[Int | Scalar], Scalar]  # the element at a position
+type Row = Callable[[Int | Scalar], Scalar]  # the element at a position
 
 _SHORT_ROW = 256  # up to here, comparing all pairs in vectors beats a radix sort
 _FEW = 5  # and up to here, a pass for each result beats both

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from workbench.ops.elementwise import Pointwise, placeholder
 from workbench.ops.reductions import Reduce
 from workbench.ops.views import Concat, Expand, Reshape, Slice, Transpose
 
-Like: TypeAlias = "Tensor | Expr | float"
+type Like = Tensor | Expr | float
 
 # Exporters write "to the end" as a huge number. No dimension is this long.
 _ENDLESS = 1 << 62

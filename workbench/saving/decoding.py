@@ -16,7 +16,7 @@ from workbench.saving.plain import UndefinedTransform, Unsaved
 from workbench.transforms import Transform
 from workbench.transforms.base import KINDS, is_ours
 
-ReadArray = Callable[[int, DType, tuple[int, ...]], np.ndarray]
+type ReadArray = Callable[[int, DType, tuple[int, ...]], np.ndarray]
 
 
 class Lost(Exception):

@@ -21,8 +21,8 @@ _WORTH_REORDERING = 0.7
 _FIRST_SPARE_LETTER = 0x100
 
 
-Path = list[tuple[int, ...]]
-Shapes = tuple[tuple[int, ...], ...]
+type Path = list[tuple[int, ...]]
+type Shapes = tuple[tuple[int, ...], ...]
 
 
 @lru_cache(maxsize=1 << 10)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from workbench.errors import NotApplicable
 from workbench.ir import Kernel, Node, Operator
@@ -12,8 +12,6 @@ from workbench.ops import Tensor
 from workbench.transforms.base import AtNode, Draft, Keeps, Transform
 
 DEFINITION = "definition"
-
-Function = TypeVar("Function", bound=Callable[..., Tensor | Sequence[Tensor]])
 
 
 @dataclass(frozen=True)
@@ -25,7 +23,9 @@ class Expander:
 EXPANDERS: dict[tuple[type[Operator], str], Expander] = {}
 
 
-def expander(operator: type[Operator], name: str, target: str = "") -> Callable[[Function], Function]:
+def expander[Function: Callable[..., Tensor | Sequence[Tensor]]](
+    operator: type[Operator], name: str, target: str = ""
+) -> Callable[[Function], Function]:
     """Register `function(op, *operands)`, which builds an operator's results from tensors or raises `NotApplicable`.
 
     `ExpandAll(target=...)` prefers the expanders that were registered for its target.

@@ -30,7 +30,7 @@ class Atom:
     axes: tuple[int, ...] = ()
 
 
-Product = frozenset[tuple[Atom, float]]
+type Product = frozenset[tuple[Atom, float]]
 
 
 @dataclass(frozen=True)

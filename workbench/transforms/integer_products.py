@@ -15,7 +15,7 @@ from workbench.transforms.encodings import EXACT_ENCODINGS
 from workbench.transforms.packing import PackWeights
 from workbench.transforms.precision import Lowering, check_operands, in_dot_order
 
-Interval = tuple[int, int]
+type Interval = tuple[int, int]
 
 
 def _interval(value: Scalar) -> Interval:

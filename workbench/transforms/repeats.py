@@ -10,7 +10,7 @@ from workbench.errors import NotApplicable
 from workbench.ir import Node, TensorType
 from workbench.transforms.base import Draft, Keeps, Repeated, Transform, require_steps
 
-Move = tuple[str, int, int]
+type Move = tuple[str, int, int]
 
 
 def _roles(graph: Draft) -> dict[str, Hashable]:

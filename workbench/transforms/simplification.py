@@ -16,7 +16,7 @@ from workbench.transforms.base import AtNode, Draft
 from workbench.transforms.fusion import paired
 from workbench.transforms.joining import inline
 
-Simpler = Callable[[], Tensor]
+type Simpler = Callable[[], Tensor]
 
 _SMALL_BODY = 24
 

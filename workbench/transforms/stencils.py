@@ -24,7 +24,7 @@ _CACHE_SHARE = 0.6  # of a core's own cache, for the two locals; the rest is for
 _LONGEST_ROW_BYTES = 3072
 _LEAST_GAIN = 1.15
 
-Offsets = tuple[int, ...]
+type Offsets = tuple[int, ...]
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from workbench.analysis.machine import Setting
 from workbench.backends.program import Feed
@@ -16,7 +16,7 @@ from workbench.tuning.tolerance import mix_precisions
 
 MPI = "mpi"
 
-Skip: TypeAlias = str | type | Iterable[str | type]
+type Skip = str | type | Iterable[str | type]
 
 
 @dataclass(frozen=True)

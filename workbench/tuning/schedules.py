@@ -24,7 +24,7 @@ _LEAST_SHARE = 0.01  # of the whole run, for a kernel to be worth tuning
 _TRIAL_SECONDS = 0.04
 _PLAUSIBLE = 3.0  # other vector axes are tried unless they are predicted to be this many times slower
 
-Compile = Callable[[Graph], Program]
+type Compile = Callable[[Graph], Program]
 
 
 def _with_block(schedule: Schedule, rows: Callable[[Nest], int], vectors: Callable[[Nest], int]) -> Schedule:

@@ -28,7 +28,7 @@ LADDER = (("int16", 128), ("int16", LONGEST_BLOCK), ("bfloat16", 128), ("int8", 
 _WORTHWHILE = 0.03  # of the time of a kernel, or of the model
 _UNEVENNESS = 4  # how many times less harmful than the average the mildest kernels may be
 
-Mix = Mapping[str, LowerPrecision]
+type Mix = Mapping[str, LowerPrecision]
 
 
 class Search:

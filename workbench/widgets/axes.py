@@ -7,7 +7,7 @@ from typing import Any
 
 from workbench.widgets.markup import printable
 
-Figure = dict[str, Any]
+type Figure = dict[str, Any]
 
 # Blue against orange stays distinct under the common kinds of colour blindness, and these read on light and on dark.
 BLUE, ORANGE, GREY = "#2b8ccb", "#e69f00", "#8a919c"

@@ -39,7 +39,11 @@ def _types(kind: type) -> dict[str, Any]:
         hints = typing.get_type_hints(kind)
     except NameError:  # a class from a cell may name, in a string, a type that is gone
         hints = {}
-    return {field.name: hints.get(field.name, field.type) for field in fields}
+    return {field.name: _unaliased(hints.get(field.name, field.type)) for field in fields}
+
+
+def _unaliased(annotation: Any) -> Any:
+    return _unaliased(annotation.__value__) if isinstance(annotation, typing.TypeAliasType) else annotation
 
 
 def _choices(annotation: Any) -> dict[str, Any]:
@@ -56,7 +60,9 @@ def _text(value: Any, annotation: Any) -> str:
     return value if annotation is str else python_text(value)
 
 
-def _dataclasses_in(annotation: Any, seen: frozenset[type] = frozenset()) -> Iterator[type]:
+def _dataclasses_in(annotation: Any, seen: frozenset[Any] = frozenset()) -> Iterator[type]:
+    if isinstance(annotation, typing.TypeAliasType) and annotation not in seen:
+        yield from _dataclasses_in(annotation.__value__, seen | {annotation})
     if isinstance(annotation, type) and dataclasses.is_dataclass(annotation) and annotation not in seen:
         yield annotation
         for inner in _types(annotation).values():

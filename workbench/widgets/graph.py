@@ -12,7 +12,7 @@ from workbench.widgets.code import definition
 from workbench.widgets.metrics import Measured, Metric, Scale, totals_of
 from workbench.widgets.picture import TIMES, Box, Picture, draw, flows_between
 
-Key = tuple[str, ...]  # "node" and a name, or "layer" and a path
+type Key = tuple[str, ...]  # "node" and a name, or "layer" and a path
 
 _MOST_PORTS = 6
 _CODE_COLUMNS, _CODE_LINES = 64, 24

@@ -30,7 +30,7 @@ def _profile(workspace: Workspace, target: str) -> Outcome:
     return Outcome(workspace.profile(target=target).summary())
 
 
-Phase = tuple[str, Callable[[Workspace, str], Outcome]]
+type Phase = tuple[str, Callable[[Workspace, str], Outcome]]
 PHASES: dict[str, list[Phase]] = {
     "compile": [("Compiling", _compile)],
     "verify": [("Compiling", _compile), ("Comparing with the first version", _verify)],

@@ -19,7 +19,7 @@ _HEAD_LENGTH = 8
 _MOST_LABELLED = 150  # labels double the ranks, which large graphs pay for in seconds
 _GRAPHVIZ = threading.Lock()  # it has global state
 
-Point = tuple[float, float]
+type Point = tuple[float, float]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ SHADES = 5
 _WIDEST_RANGE = 2**SHADES  # wider, and all that matters would have the last shade
 
 
-Measured = Mapping[str, float]  # seconds, by node; empty until the version has been profiled
+type Measured = Mapping[str, float]  # seconds, by node; empty until the version has been profiled
 
 
 def totals_of(nodes: Sequence[Node], cost: Cost) -> Totals:

@@ -94,7 +94,7 @@ class Picture:
     shows_shapes: bool
 
 
-Flows = dict[tuple[Box, Box], dict[str, int]]  # the bytes of each value that goes from one box to another
+type Flows = dict[tuple[Box, Box], dict[str, int]]  # the bytes of each value that goes from one box to another
 
 
 def shape_text(cost: Cost, value: str) -> str:

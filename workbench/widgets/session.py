@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 from workbench.analysis.diff import Diff
 from workbench.analysis.layers import Layer, nodes_of
@@ -21,12 +21,11 @@ from workbench.widgets.graph import Folding, Key, find
 from workbench.widgets.jobs import Job
 from workbench.workspace import Workspace
 
-_Method = TypeVar("_Method", bound=Callable[..., None])
 _ACTIONS: dict[str, Callable[..., None]] = {}
 _CHOICES = ("tab", "side", "metric", "plot", "target", "change", "show_code", "detail")
 
 
-def action(method: _Method) -> _Method:
+def action[Method: Callable[..., None]](method: Method) -> Method:
     """Marks a method that the page may call."""
     _ACTIONS[method.__name__] = method
     return method

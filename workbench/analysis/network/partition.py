@@ -6,14 +6,14 @@ All of it is sorting and binary search in the library that the caller's arrays c
 from __future__ import annotations
 
 import sys
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 
 from workbench.errors import InputError
 
-Array: TypeAlias = Any
-Space: TypeAlias = Literal["local", "non_local", "combined"]
+type Array = Any
+type Space = Literal["local", "non_local", "combined"]
 _SPACES = ("local", "non_local", "combined")
 
 

@@ -18,8 +18,8 @@ from workbench.ir.regions import Driver
 from workbench.ir.types import concrete
 from workbench.ops.communication import Collective, Halo, Lookup, Move, OnRank, checked_rows
 
-Finish = Callable[[], None]
-Action = Callable[..., tuple[np.ndarray, Finish]]  # starts; its result is whole once it has been finished
+type Finish = Callable[[], None]
+type Action = Callable[..., tuple[np.ndarray, Finish]]  # starts; its result is whole once it has been finished
 _REMEMBERED_SIZES = 64
 
 

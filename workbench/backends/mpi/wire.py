@@ -10,7 +10,7 @@ from workbench.ir import DType
 from workbench.ir.primitives import COMBINERS
 from workbench.ir.types import BOOL, is_narrow
 
-Parcels = Sequence[tuple[int, np.ndarray]]  # a peer, and a contiguous array for or from it
+type Parcels = Sequence[tuple[int, np.ndarray]]  # a peer, and a contiguous array for or from it
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:

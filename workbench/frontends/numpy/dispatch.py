@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, NoReturn, TypeVar
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
@@ -13,8 +13,7 @@ from workbench.frontends.numpy.recorder import active
 from workbench.frontends.numpy.source import NeedsValue, TraceError
 from workbench.ir import DType, Scalar
 
-Formula = Callable[..., Scalar]
-Handler = TypeVar("Handler", bound=Callable[..., Any])
+type Formula = Callable[..., Scalar]
 
 HANDLERS: dict[Any, Callable[..., Any]] = {}
 VIEWS: set[Any] = set()  # functions that give views, or only look at shapes
@@ -28,7 +27,7 @@ _ADVICE: dict[Any, str] = {
 _OTHERWISE = "call it outside the traced function and pass its result in, or write it with wb.map"
 
 
-def implements(*functions: Any, view: bool = False) -> Callable[[Handler], Handler]:
+def implements[Handler: Callable[..., Any]](*functions: Any, view: bool = False) -> Callable[[Handler], Handler]:
     def register(handler: Handler) -> Handler:
         HANDLERS.update(dict.fromkeys(functions, handler))
         VIEWS.update(functions if view else ())

@@ -20,7 +20,7 @@ from workbench.ir.types import concrete
 from workbench.ops import Fill, Gather, ScatterND, Slice, Tensor
 from workbench.ops.update import UpdateSlice
 
-Extents = tuple[int, ...]
+type Extents = tuple[int, ...]
 
 FOREIGN = (
     "this writes to an array that is neither an argument nor made by the function, which a compiled program could not "

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from workbench.ir import Origin
 from workbench.ops import Tensor, concat
 
-Box = tuple[range, ...]
+type Box = tuple[range, ...]
 
 _MOST_PIECES = 8  # each element tests for every piece of a concatenation, so many are joined as a tree
 

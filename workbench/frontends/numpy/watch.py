@@ -22,7 +22,7 @@ _MISSING = object()
 _IMMUTABLE = (type(None), int, float, complex, str, bytes, np.generic, np.dtype, np.ufunc, range)
 _GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
 
-Check = Callable[[], bool]
+type Check = Callable[[], bool]
 
 
 def _cell_value(cell: CellType) -> Any:

@@ -9,7 +9,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -18,8 +18,6 @@ from workbench.ir import Int
 from workbench.ir.regions import DYNAMIC
 from workbench.ops import Tensor
 from workbench.ops.elements import folded_array, known_array, known_integers
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,9 @@ class Lowering:
 _LOWERINGS: dict[tuple[str, str], dict[int, Lowering]] = {}
 
 
-def lowers(*names: str, since: int = 1, domain: str = "") -> Callable[[Function], Function]:
+def lowers[Function: Callable[..., Any]](
+    *names: str, since: int = 1, domain: str = ""
+) -> Callable[[Function], Function]:
     """Register a function as the meaning of these operators from opset `since`, until a later registration."""
 
     def register(function: Function) -> Function:

@@ -41,7 +41,7 @@ _MALFORMED = (WorkbenchError, TypeError, ValueError, LookupError, AttributeError
 TRIP = "workbench/trip"
 _TRIPS_APART = 1_000_003
 
-Inputs = Sequence[Tensor | None]
+type Inputs = Sequence[Tensor | None]
 
 
 @dataclass

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import onnx
@@ -17,7 +17,7 @@ from workbench.errors import ModelError
 from workbench.frontends.onnx.structure import Functions, all_nodes, function_key, functions_of, subgraphs_of
 from workbench.ir import Stored
 
-Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
+type Source = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 MOST_SPARSE_BYTES = 1 << 32
 

@@ -12,7 +12,7 @@ OLDEST_OPSET = 7
 MOST_NODES = 500_000  # with subgraphs, and with each call of a function counted in full
 MOST_NESTING = 24  # of subgraphs and function calls
 
-Functions = Mapping[tuple[str, str, str], onnx.FunctionProto]
+type Functions = Mapping[tuple[str, str, str], onnx.FunctionProto]
 
 
 def domain_of(entry: onnx.NodeProto | onnx.OperatorSetIdProto | onnx.FunctionProto) -> str:

@@ -18,8 +18,8 @@ from workbench.frontends.torch.training import KeepTraining, restore_attention_d
 from workbench.ir import Graph, GraphBuilder, Requirement, Stored
 from workbench.ir.kernel import unused_names
 
-Tensors = dict[str, torch.Tensor]
-Dynamic = Mapping[str, Mapping[int, str]]  # for an input, the name of the size along some of its dimensions
+type Tensors = dict[str, torch.Tensor]
+type Dynamic = Mapping[str, Mapping[int, str]]  # for an input, the name of the size along some of its dimensions
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
 _HELD = "module"  # the attribute of the wrapper, which the exporter puts before every name

@@ -8,7 +8,7 @@ from workbench.ir.placement import REPLICATED, Algorithm, Blocks, Grid, OnFirst,
 from workbench.ops import Copy
 from workbench.ops.communication import Collective, Communication, Halo, Lookup, Move, Sharded
 
-Algorithms = Mapping[tuple[str, str, int], Algorithm]  # by value, kind of collective and grid axis
+type Algorithms = Mapping[tuple[str, str, int], Algorithm]  # by value, kind of collective and grid axis
 
 
 def grid_of(graph: GraphView) -> Grid | None:

@@ -17,7 +17,7 @@ from workbench.transforms.distribution.overlap import ordered_for_overlap
 from workbench.transforms.distribution.peeling import peel_reduction
 from workbench.transforms.draft import Draft
 
-Splits = tuple[Split | None, ...]
+type Splits = tuple[Split | None, ...]
 
 
 def check_grid(graph: Draft, grid: Grid, along: int = 0) -> None:

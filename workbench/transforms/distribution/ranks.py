@@ -38,7 +38,7 @@ from workbench.transforms.recipe import ANY_TARGET, recipe
 
 SIZES = "<sizes>"  # an empty input whose shape tells a rank the sizes, which its own share would not
 
-Box = tuple[Shape, Shape]  # where a part starts, and its shape
+type Box = tuple[Shape, Shape]  # where a part starts, and its shape
 
 
 class Share(Constant):

@@ -5,7 +5,6 @@ What the driver handles is row-major. So on a rank such a value is transposed ou
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 from workbench.analysis.machine import Setting
 from workbench.ir import Graph, GraphBuilder, Kernel, Scalar, Stage, TensorType
@@ -16,8 +15,7 @@ from workbench.transforms.distribution.connecting import disconnect, unmoved
 from workbench.transforms.draft import Draft
 from workbench.transforms.layout import PropagateLayouts
 
-Order = tuple[int, ...]
-Item = TypeVar("Item")
+type Order = tuple[int, ...]
 
 
 def halo_orders(graph: Graph, setting: Setting) -> dict[str, Order]:
@@ -31,7 +29,7 @@ def halo_orders(graph: Graph, setting: Setting) -> dict[str, Order]:
     return {value: order for value in graph.values if (order := orders.get(unmoved(graph, value)))}
 
 
-def _arranged(items: Sequence[Item], order: Order) -> tuple[Item, ...]:
+def _arranged[Item](items: Sequence[Item], order: Order) -> tuple[Item, ...]:
     return tuple(items[dimension] for dimension in order or range(len(items)))
 
 

@@ -22,8 +22,8 @@ from workbench.transforms.gradients.maps import Index, Maps, extents, only_where
 from workbench.transforms.gradients.scalars import Cotangent, pull_back
 from workbench.transforms.gradients.tape import Shares, Tape
 
-Member = Callable[[Scalar, Index], Scalar]  # of one member of a group, and the index of the group's result
-Total = Callable[[str, Member], Buffer]  # combines a function of the members over each group
+type Member = Callable[[Scalar, Index], Scalar]  # of one member of a group, and the index of the group's result
+type Total = Callable[[str, Member], Buffer]  # combines a function of the members over each group
 
 
 def _wins(member: Scalar, result: Scalar) -> Scalar:

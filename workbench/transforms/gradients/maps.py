@@ -11,7 +11,7 @@ from workbench.ir.simplify import simplify, substitute
 from workbench.transforms.gradients.inverse import invert
 from workbench.transforms.gradients.scalars import Cotangent
 
-Index = Sequence[Int | Scalar]
+type Index = Sequence[Int | Scalar]
 
 
 def value_of(buffer: Buffer) -> str:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeAlias
 
 from workbench.errors import NotApplicable
 from workbench.ir import Graph, GraphBuilder, Node, TensorType
@@ -14,7 +13,7 @@ from workbench.ops.control import Body, Trip, branch, loop, size_tensor
 from workbench.transforms.gradients.maps import value_of
 from workbench.transforms.gradients.tape import Reversed, Tape
 
-Reverse: TypeAlias = Callable[[Graph, Sequence[str], Sequence[str]], Reversed]
+type Reverse = Callable[[Graph, Sequence[str], Sequence[str]], Reversed]
 
 
 def _zeros(graph: GraphBuilder, found: TensorType) -> Tensor:

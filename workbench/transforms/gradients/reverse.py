@@ -22,7 +22,7 @@ from workbench.transforms.gradients.scalars import is_detached
 from workbench.transforms.gradients.tape import BACKWARD, Reversed, Tape
 from workbench.transforms.gradients.weights import as_parameters
 
-Names = str | Sequence[str] | None
+type Names = str | Sequence[str] | None
 
 
 def _may_hold_floats(found: TensorType) -> bool:

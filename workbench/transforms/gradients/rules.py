@@ -19,7 +19,8 @@ from workbench.transforms.gradients.maps import Maps, extents
 from workbench.transforms.gradients.scalars import Cotangent, pull_back, times
 from workbench.transforms.gradients.tape import Shares, Tape
 
-Result = tuple[Sequence[Int], Sequence[Int], Scalar]  # an index, those of its axes that the stage loops over, a value
+# An index, those of its axes that the stage loops over, and a value.
+type Result = tuple[Sequence[Int], Sequence[Int], Scalar]
 
 
 def _row_kernel(maps: Maps, outer: Sequence[Int], stages: Stages, *results: Result) -> list[Buffer]:

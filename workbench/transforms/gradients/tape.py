@@ -3,13 +3,12 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from workbench.ir import Buffer, Graph, GraphBuilder, Node, Origin
 from workbench.ops import Tensor
 from workbench.transforms.gradients.maps import Maps, value_of
 
-Shares: TypeAlias = Iterable[tuple[Buffer, Buffer]]  # an operand, and one term of its cotangent
+type Shares = Iterable[tuple[Buffer, Buffer]]  # an operand, and one term of its cotangent
 
 BACKWARD = "backward"  # the outermost scope of every node of a backward pass
 RECOMPUTED = "recomputed"  # the next scope, for the forward nodes that it runs again

@@ -88,7 +88,7 @@ def _as_floats(a: Any, dtype: Any) -> tuple[Any, Any]:
     return cast(a, np.promote_types(result, np.float32)), result
 
 
-def _count(a: Any, axis: Any, keepdims: bool, where: Any) -> Any:
+def _count(a: Any, axis: Any, keepdims: Any, where: Any) -> Any:
     if where is True:
         return math.prod(a.shape[d] for d in _axes(a, axis))
     return np.sum(np.broadcast_to(where, a.shape), axis, keepdims=keepdims).astype(a.dtype)
@@ -99,7 +99,7 @@ def _in_type(result: Any, dtype: Any) -> Any:
 
 
 @implements(np.mean)
-def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Any:
+def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: Any = False, where: Any = True) -> Any:
     a, dtype = _as_floats(a, dtype)
     if where is True:
         return computed(a.tensor.mean(_axes(a, axis), keepdims).cast(dtype))
@@ -107,9 +107,7 @@ def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False,
 
 
 @implements(np.var)
-def var(
-    a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False, where: Any = True
-) -> Any:
+def var(a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: Any = False, where: Any = True) -> Any:
     a, dtype = _as_floats(a, dtype)
     squares = np.square(a - mean(a, axis, keepdims=True, where=where))
     if type(ddof) is int and ddof == 0:
@@ -135,7 +133,7 @@ for _function, _plain in {
     implements(_function)(partial(_without_nan, _plain))
 
 
-def _extreme_without_nan(function: Any, loser: float, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+def _extreme_without_nan(function: Any, loser: float, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
     if a.dtype.kind != "f":
         return function(a, axis, keepdims=keepdims)
     extreme = function(a, axis, keepdims=keepdims, where=a == a, initial=loser)
@@ -147,7 +145,7 @@ implements(np.nanmax)(partial(_extreme_without_nan, np.max, -np.inf))
 
 
 @implements(np.average)
-def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Any:
+def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: Any = False) -> Any:
     if weights is None:
         return mean(a, axis, keepdims=keepdims)
     a, weights = as_array(a), as_array(weights)
@@ -162,12 +160,12 @@ def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = F
 
 
 @implements(np.ptp)
-def ptp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+def ptp(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
     return np.max(a, axis, keepdims=keepdims) - np.min(a, axis, keepdims=keepdims)
 
 
 @implements(np.count_nonzero)
-def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+def count_nonzero(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
     return np.sum(cast(a, np.bool_), axis, keepdims=keepdims)
 
 
@@ -204,7 +202,7 @@ implements(np.argpartition)(lambda a, kth, axis=-1: _sorted(1, a, axis))
 
 
 @implements(np.linalg.norm)
-def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
     x = x if x.dtype.kind == "f" else cast(x, np.float64)
     axes = _axes(x, axis)
     total = partial(np.sum, axis=axes, keepdims=keepdims)

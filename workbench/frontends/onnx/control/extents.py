@@ -15,7 +15,7 @@ from workbench.ops.broadcasting import normalize_axis
 from workbench.ops.control import computed_extents, size_tensor
 from workbench.ops.elements import partly_known_integers
 
-Lower = Callable[..., Any]
+type Lower = Callable[..., Any]
 
 
 def _elements(numbers: Tensor) -> list[Int | None]:

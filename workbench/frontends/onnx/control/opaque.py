@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import onnx
@@ -15,12 +15,10 @@ from workbench.frontends.onnx.source import Model
 from workbench.ir.arrays import as_array
 from workbench.ir.regions import Driver, DriverOperator
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
 INTERPRETERS: dict[str, Callable[..., Any]] = {}
 
 
-def interprets(name: str, *, always: bool = True) -> Callable[[Function], Function]:
+def interprets[Function: Callable[..., Any]](name: str, *, always: bool = True) -> Callable[[Function], Function]:
     """Register a function on arrays, lists and None as an operator's meaning. Several outputs are a tuple.
 
     Unless `always`, it serves only where strings are involved, and the operator's lowering serves for numbers.

@@ -13,7 +13,7 @@ from workbench.ir.types import INT64
 from workbench.ops import Fill, Gather, Tensor, concat, primitive, where
 from workbench.ops.control import Body, Trip, loop, size_tensor
 
-Activation = Callable[[Tensor], Tensor]
+type Activation = Callable[[Tensor], Tensor]
 
 # The names that are allowed, and which of alpha and beta each takes from the attributes' lists.
 _PARAMETERS = {

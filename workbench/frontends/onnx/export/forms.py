@@ -3,7 +3,7 @@
 import dataclasses
 import string
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -18,13 +18,11 @@ from workbench.ir.types import FLOAT64, INT64, is_float
 from workbench.ops.broadcasting import broadcast_shape
 from workbench.ops.elementwise import placeholder
 
-Form = TypeVar("Form", bound=Callable[..., Wire | Sequence[Wire]])
-
 _BEFORE_THE_FIRST = np.iinfo(np.int64).min
 _FORMS: dict[type, tuple[Callable[..., Any], set[str]]] = {}
 
 
-def form(kind: type, fields: str = "") -> Callable[[Form], Form]:
+def form[Form: Callable[..., Wire | Sequence[Wire]]](kind: type, fields: str = "") -> Callable[[Form], Form]:
     """Register `function(writer, op, kernel, *operands)`, which takes account of these fields of the operator."""
 
     def register(function: Form) -> Form:

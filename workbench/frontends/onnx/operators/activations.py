@@ -12,7 +12,7 @@ from workbench.ir.scalar import apply, select
 from workbench.ir.types import FLOAT64, is_float
 from workbench.ops import Gelu, Tensor, pointwise
 
-Formula = Callable[..., Scalar]
+type Formula = Callable[..., Scalar]
 
 
 def activation(name: str) -> Callable[[Formula], Formula]:

@@ -1,13 +1,10 @@
 """Refusing inputs and attributes that the specification does not allow."""
 
 from collections.abc import Collection, Sequence
-from typing import TypeVar
 
 from workbench.errors import ModelError
 from workbench.ir import Int, Requirement
 from workbench.ops import Tensor
-
-Number = TypeVar("Number", bound=Int)
 
 
 def one_of(attribute: str, value: object, allowed: Collection[object]) -> None:
@@ -37,7 +34,7 @@ def require_shape(x: Tensor | None, role: str, shape: Sequence[Int | None]) -> N
             require(x, found, "==", wanted, f"its {role} is {x.type}, but must have the shape [{shown}]")
 
 
-def only(values: Sequence[Number], role: str) -> Number:
+def only[Number: Int](values: Sequence[Number], role: str) -> Number:
     if len(values) != 1:
         raise ModelError(f"its {role} must be one number, not {len(values)}")
     return values[0]
