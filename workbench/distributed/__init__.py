@@ -4,6 +4,7 @@ from workbench.analysis.network.cluster import Cluster, Link
 from workbench.analysis.network.collectives import CollectiveSchedule, collective
 from workbench.analysis.network.partition import IndexMap, Partition
 from workbench.backends.mpi.channel import RankError
+from workbench.backends.mpi.exchange import ExchangePlan
 from workbench.distributed.planning import holdings, predict, scaling, schedule_of
 from workbench.distributed.program import MpiProgram, measure
 from workbench.distributed.ranks import Ranks
@@ -20,7 +21,7 @@ from workbench.transforms.distribution import (
 )
 
 __all__ = [
-    "Algorithm", "ByBatch", "ChooseDistribution", "Cluster", "CollectiveSchedule", "Distribute", "IndexMap", "Link",
-    "LowerCollective", "MpiProgram", "Partition", "RankError", "Ranks", "ShardEmbedding", "Spatial", "Split",
-    "TensorParallel", "collective", "holdings", "measure", "predict", "scaling", "schedule_of",
+    "Algorithm", "ByBatch", "ChooseDistribution", "Cluster", "CollectiveSchedule", "Distribute", "ExchangePlan",
+    "IndexMap", "Link", "LowerCollective", "MpiProgram", "Partition", "RankError", "Ranks", "ShardEmbedding", "Spatial",
+    "Split", "TensorParallel", "collective", "holdings", "measure", "predict", "scaling", "schedule_of",
 ]  # fmt: skip

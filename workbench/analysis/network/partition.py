@@ -17,11 +17,19 @@ type Space = Literal["local", "non_local", "combined"]
 _SPACES = ("local", "non_local", "combined")
 
 
-def _library(array: Array) -> Any:
-    return sys.modules["cupy"] if type(array).__module__.startswith("cupy") else np
+def library_of(*arrays: Array) -> Any:
+    """CuPy if any of them is its own, or else NumPy."""
+    cupy = sys.modules.get("cupy")
+    return cupy if cupy and any(isinstance(each, cupy.ndarray) for each in arrays) else np
+
+
+def on_host(array: Array) -> np.ndarray:
+    return array if library_of(array) is np else array.get()
 
 
 def _indices(xp: Any, given: Any, what: str) -> Array:
+    if xp is np and library_of(given) is not np:
+        raise InputError(f"these {what} are on the GPU, so their partition must be built from CuPy arrays too")
     array = xp.asarray(given)
     if array.size and array.dtype.kind not in "iu":
         raise InputError(f"{what} must be whole numbers, not {array.dtype}")
@@ -36,7 +44,7 @@ def _run_starts(xp: Any, values: Array) -> Array:
 
 
 def _offsets(xp: Any, counts: Array) -> Array:
-    return xp.concatenate([xp.zeros(1, np.int64), xp.cumsum(counts)])
+    return xp.cumsum(xp.concatenate([xp.zeros(1, np.int64), counts]))
 
 
 def uniform_bounds(size: int, parts: int) -> np.ndarray:
@@ -59,7 +67,7 @@ class Partition:
     """
 
     def __init__(self, bounds: Array, owners: Array | None = None, parts: int | None = None) -> None:
-        xp = self.xp = _library(bounds)
+        xp = self.xp = library_of(bounds, owners)
         self.bounds = _indices(xp, bounds, "bounds")
         if self.bounds.ndim != 1 or not self.bounds.size or self.bounds[0] != 0 or (xp.diff(self.bounds) < 0).any():
             raise InputError("a partition's bounds must start at 0 and never decrease")
@@ -83,7 +91,7 @@ class Partition:
     @classmethod
     def from_owners(cls, owners: Array, parts: int | None = None) -> Partition:
         """From an owner for each index."""
-        xp = _library(owners)
+        xp = library_of(owners)
         owners = _indices(xp, owners, "owners")
         if owners.ndim != 1:
             raise InputError("there must be one owner for each index, in one dimension")
@@ -95,12 +103,17 @@ class Partition:
         """The first `size % parts` parts get one more. The arrays live where `like` does."""
         if size < 0 or parts < 1:
             raise InputError(f"cannot cut {size} indices into {parts} parts")
-        return cls(_library(like).asarray(uniform_bounds(size, parts)))
+        return cls(library_of(like).asarray(uniform_bounds(size, parts)))
 
     @property
     def sizes(self) -> Array:
         """How many indices each part owns."""
         return self.xp.diff(self._first_places)
+
+    def size_of(self, part: int) -> int:
+        if not (isinstance(part, int | np.integer) and 0 <= part < self.parts):
+            raise InputError(f"there is no rank {part!r} in a partition of {self.parts} parts")
+        return int(self.sizes[part])
 
     def locate(self, indices: Array) -> tuple[Array, Array]:
         """Each index's owner and its number there; -1 for an index out of range."""
@@ -115,16 +128,16 @@ class Partition:
     def to_global(self, part: int, numbers: Array) -> Array:
         """The indices that have these numbers in `part`; -1 where it has no such number."""
         xp = self.xp
-        numbers = _indices(xp, numbers, "indices")
-        if not self.size:
+        numbers, count = _indices(xp, numbers, "indices"), self.size_of(part)
+        if not count:
             return xp.full_like(numbers, -1)
-        inside = (numbers >= 0) & (numbers < self.sizes[part])
+        inside = (numbers >= 0) & (numbers < count)
         places = xp.where(inside, numbers + self._first_places[part], 0)
         ranges = xp.searchsorted(self._places, places, side="right") - 1
         return xp.where(inside, self.bounds[self._order[ranges]] + places - self._places[ranges], -1)
 
     def owned(self, part: int) -> Array:
-        return self.to_global(part, self.xp.arange(int(self.sizes[part])))
+        return self.to_global(part, self.xp.arange(self.size_of(part)))
 
     def __repr__(self) -> str:
         return f"<Partition: {self.size} indices in {len(self.owners)} ranges among {self.parts} parts>"
@@ -143,10 +156,7 @@ class IndexMap:
 
     def __init__(self, partition: Partition, rank: int, requests: Array) -> None:
         xp, size = partition.xp, partition.size
-        if not 0 <= rank < partition.parts:
-            raise InputError(f"there is no rank {rank} in a partition of {partition.parts} parts")
-        self.partition, self.rank = partition, rank
-        self.local_size = int(partition.sizes[rank])
+        self.partition, self.rank, self.local_size = partition, rank, partition.size_of(rank)
         # Sorted first, because searching for sorted values stays in cache.
         wanted = xp.sort(_indices(xp, requests, "requests").ravel())
         wanted = wanted[_run_starts(xp, wanted)]

@@ -11,6 +11,7 @@ from workbench.ir.primitives import COMBINERS
 from workbench.ir.types import BOOL, is_narrow
 
 type Parcels = Sequence[tuple[int, np.ndarray]]  # a peer, and a contiguous array for or from it
+_TAG = 0x5742  # keeps these messages apart from a user's own on the same communicator
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
@@ -43,10 +44,10 @@ class Wire:
 
     def start(self, sends: Parcels, receives: Parcels) -> Callable[[], None]:
         """Post all but the empty messages, and give a function that waits for them. A pair's keep their order."""
-        requests = [self.world.Irecv(as_bytes(array), peer) for peer, array in receives if array.size]
+        requests = [self.world.Irecv(as_bytes(array), peer, _TAG) for peer, array in receives if array.size]
         for peer, array in sends:
             if array.size:
-                requests.append(self.world.Isend(data := as_bytes(array), peer))
+                requests.append(self.world.Isend(data := as_bytes(array), peer, _TAG))
                 self.sent[peer] += data.size
 
         def wait() -> None:
