@@ -21,6 +21,7 @@ import workbench as wb
 from benchmarks.models import model_path, tokens
 from support import MACHINE, assert_same, build, labels, normal, onnx_model, relative_error, run_onnxruntime
 from workbench.analysis.sharding import splittable_axes
+from workbench.backends.mpi.channel import RUNNING
 from workbench.backends.mpi.launch import launch_command, rank_environment
 from workbench.distributed import (
     Algorithm,
@@ -204,6 +205,59 @@ def test_ranks_end_with_their_caller():
     pids = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.split()
     assert len(pids) == 2
     assert_gone(list(map(int, pids)))
+
+
+# Starts a process in a session of its own, as MPICH's launcher does, and then stalls. Neither ends when asked to.
+STALLING = """
+import os, signal, subprocess, sys, time
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+rank = subprocess.Popen(["sleep", "300"], start_new_session=True)
+with open(sys.argv[1], "w") as record:
+    print(os.getppid(), os.getpid(), rank.pid, sys.argv[-1], file=record)
+time.sleep(300)
+"""
+
+
+def test_a_caller_that_is_killed_while_it_launches(tmp_path):
+    os.mkfifo(record := tmp_path / "record")
+    script = "import sys, workbench.distributed as d; d.Ranks(2, sys.argv[1:]).start()"
+    command = [sys.executable, "-c", script, sys.executable, "-c", STALLING, record]
+    with subprocess.Popen(command) as caller:
+        *pids, address = record.read_text().split()
+        assert Path(address).exists()
+        caller.kill()
+    assert_gone(list(map(int, pids)))
+    assert not Path(address).parent.exists()
+
+
+@pytest.mark.parametrize(
+    ("before", "cause"),
+    [
+        ("print('queued behind 7 jobs', flush=True)", "the launcher had started 0 of 1 .*said:\nqueued behind 7 jobs"),
+        (f"print({RUNNING!r}, flush=True)", "MPI had not connected them"),
+        ("(caller := socket.socket(socket.AF_UNIX)).connect(sys.argv[-1])", "start_timeout=seconds"),
+    ],
+)
+def test_a_launch_that_stalls_is_given_up(tmp_path, monkeypatch, before, cause):
+    stalled = tmp_path / "stalled"
+    monkeypatch.setattr("workbench.backends.mpi.launch.monotonic", lambda: 121 * stalled.exists())
+    script = f"import socket, sys, time; {before}; open(sys.argv[1], 'w'); time.sleep(300)"
+    with pytest.raises(RankError, match=f"did not start within 120 s: .*{cause}"):
+        Ranks(1, [sys.executable, "-c", script, stalled]).start()
+
+
+def test_a_launch_must_have_a_time_limit():
+    with pytest.raises(InputError, match="positive number of seconds"):
+        Ranks(2, start_timeout=None)
+
+
+def test_ranks_end_with_their_launcher(two):
+    pids = pids_of(two)
+    psutil.Process(pids[0]).parent().kill()
+    assert_gone(pids)
+    with pytest.raises(RankError, match="killed"):
+        two.calibrate()
+    assert two.calibrate().inside.latency > 0
 
 
 def test_a_launcher_that_fails():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -19,20 +19,34 @@ from workbench.units import counted
 _MOST_ON_ONE_MACHINE = 4 * max(os.cpu_count() or 1, 8)
 
 
+def _addressed(count: int, note_for: Callable[[int], Note]) -> Iterator[Note]:
+    for rank in reversed(range(count)):
+        header, buffers = note_for(rank)
+        yield Note({**header, "to": rank}, buffers)
+
+
+def _greet(job: Job, count: int) -> list[dict[str, Any]]:
+    return [each.header for each in job.ask(_addressed(count, lambda _: Note({"do": "greet"})), at_start=True)]
+
+
 class Ranks:
     """`count` processes, which start on first use. A program that needs fewer runs on the first of them.
 
     `launcher` is the command before `-n count python ...`, such as `"mpiexec -f hosts"` or `"srun"`. It must put the
     first rank on this machine. Without one, all ranks run here. They end with `close`, or with this object.
+    A start that takes more than `start_timeout` seconds is given up; in a cluster's queue it may need more.
     """
 
-    def __init__(self, count: int, launcher: str | Sequence[str] | None = None) -> None:
+    def __init__(self, count: int, launcher: str | Sequence[str] | None = None, start_timeout: float = 120) -> None:
         self.count, self.launcher = math.prod(as_grid(count)), as_launcher(launcher)
         if not self.launcher and self.count > _MOST_ON_ONE_MACHINE:
             raise InputError(
                 f"at most {_MOST_ON_ONE_MACHINE} ranks run on this machine, not {self.count}; "
                 "name a launcher for a cluster, or use workbench.distributed.predict, which needs no ranks"
             )
+        if not (isinstance(start_timeout, int | float) and start_timeout > 0):
+            raise InputError(f"start_timeout must be a positive number of seconds, not {start_timeout!r}")
+        self.start_timeout = start_timeout
         self.lock = threading.RLock()
         self.processes: list[dict[str, Any]] = []  # each rank's "host", "pid" and "cores"
         self.programs: set[int] = set()  # those that the ranks hold
@@ -43,11 +57,11 @@ class Ranks:
         with self.lock:
             if self._job is None or not self._job.running:
                 self.programs.clear()
-                self._job = Job("workbench.distributed.worker", self.count, self.launcher)
-                if (found := self.ask(1, lambda _: Note({"do": "greet"}))[0].header["ranks"]) != self.count:
+                self._job = Job("workbench.distributed.worker", self.count, self.launcher, self.start_timeout)
+                if (found := _greet(self._job, 1)[0]["ranks"]) != self.count:
                     self.close()
                     raise RankError(f"the launcher started a world of {found}, not {self.count}: is it mpi4py's MPI?")
-                self.processes = [each.header for each in self.ask(self.count, lambda _: Note({"do": "greet"}))]
+                self.processes = _greet(self._job, self.count)
         return self
 
     def ask(self, count: int, note_for: Callable[[int], Note]) -> list[Note]:
@@ -55,8 +69,7 @@ class Ranks:
         with self.lock:
             job = self.start()._job
             assert job is not None
-            notes = ((rank, note_for(rank)) for rank in reversed(range(count)))
-            return job.ask(Note({**note.header, "to": rank}, note.buffers) for rank, note in notes)
+            return job.ask(_addressed(count, note_for))
 
     def forget_dropped(self) -> None:
         dropped = [self.dropped.pop() for _ in range(len(self.dropped))]

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.backends.mpi.channel import Note, fill_from, read_note, write_fault, write_note
+from workbench.backends.mpi.channel import RUNNING, Note, fill_from, read_note, write_fault, write_note
 from workbench.backends.mpi.rank import RankProgram, this_process
 from workbench.backends.mpi.wire import Wire, as_bytes
 from workbench.errors import WorkbenchError
@@ -125,6 +125,7 @@ def _lead(worker: Worker, control: Any, address: str) -> None:
 
 
 def main(address: str) -> None:
+    print(RUNNING, file=sys.stderr, flush=True)
     from mpi4py import MPI
 
     world = MPI.COMM_WORLD

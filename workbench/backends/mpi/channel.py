@@ -13,6 +13,7 @@ import numpy as np
 
 from workbench.errors import InputError, WorkbenchError
 
+RUNNING = "a process of workbench is running"  # each says so before it waits for the others
 _FAULT = re.compile(r"rank (\d+) (failed|refused its input): (.*) \.$", re.MULTILINE)
 _LONGEST_FAULT = 900  # bytes that a launcher passes on in one piece, unmixed with other ranks' output
 

@@ -1,7 +1,8 @@
 """Starting ranks that outlast a call, and ending them cleanly whatever happens.
 
-The launcher runs in a process session of its own, so that an interrupt reaches only the caller. The first rank holds
-the one connection to the caller, and passes notes on to the others. It aborts them all when that connection closes.
+The launcher runs under a keeper, in a process session of their own, so that an interrupt reaches only the caller. The
+first rank holds the one connection to the caller, and passes notes on to the others. It aborts them all when that
+connection closes.
 """
 
 import contextlib
@@ -20,21 +21,19 @@ from functools import partial
 from pathlib import Path
 from time import monotonic
 
-import psutil
-
 from workbench.backends.cpu.toolchain import available_cores
-from workbench.backends.mpi.channel import Note, RankError, fill_from, read_fault, read_note, write_note
+from workbench.backends.mpi import keeper
+from workbench.backends.mpi.channel import RUNNING, Note, RankError, fill_from, read_fault, read_note, write_note
 from workbench.errors import CompileError, InputError, WorkbenchError
 
 _LOOK_SECONDS = 0.05  # between looks at the launcher and its log, while waiting
-_LOCAL_START_SECONDS = 120
-_GRACE_SECONDS = 2
 
 # Values between segments are fresh arrays. By default glibc gives their pages back, and each call faults them in again.
 _DEFAULTS = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
     "OPENBLAS_NUM_THREADS": "1",
+    "SLURM_KILL_BAD_EXIT": "1",  # or else srun leaves the others waiting for a rank that has died
 }
 
 # Ranks on one machine talk through shared memory. By default, their transports would listen on every interface.
@@ -84,37 +83,33 @@ def rank_environment(count: int, *, local: bool) -> dict[str, str]:
 def _end(process: subprocess.Popen[bytes], connection: socket.socket, owner: int) -> None:
     if os.getpid() != owner:
         return
-    family: list[psutil.Process] = []
-    with contextlib.suppress(psutil.Error):
-        family = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
-    with contextlib.suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)
-    connection.close()
-    for stop in (lambda: None, process.terminate, process.kill):
-        stop()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(_GRACE_SECONDS)
-            break
-    for member in family:
-        with contextlib.suppress(psutil.Error):
-            member.kill()
+    # The keeper goes first, so that it finds the ranks while they are still the launcher's.
+    with connection:
+        process.terminate()
+        process.wait()
+        with contextlib.suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
 
 
 class Job:
-    """One launch of `count` ranks that run `python -m module SOCKET`. After any failure it is over."""
+    """One launch of `count` ranks that run `python -m module SOCKET`. After any failure it is over.
 
-    def __init__(self, module: str, count: int, launcher: tuple[str, ...]) -> None:
+    The ranks have `start_timeout` seconds to give the answers that are asked for `at_start`.
+    """
+
+    def __init__(self, module: str, count: int, launcher: tuple[str, ...], start_timeout: float) -> None:
         command = [*launch_command(launcher), "-n", str(count), sys.executable, "-P", "-m", module]
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts as long as the job)
         weakref.finalize(self, self._log.close)
-        self._owner = os.getpid()
+        self._owner, self._count = os.getpid(), count
+        self._start_timeout, self._started_by = start_timeout, monotonic() + start_timeout
         self._reported = 0  # how much of the log belongs to calls that succeeded
         # Only this user can enter the folder, and it is gone once the first rank has connected.
         with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
             listener.bind(address := os.path.join(folder, "ranks"))
             listener.listen(1)
             self.process = subprocess.Popen(
-                [*command, address],
+                [sys.executable, "-P", keeper.__file__, str(self._owner), address, *command, address],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -123,8 +118,7 @@ class Job:
             )
             self.end = weakref.finalize(self, _end, self.process, listener, self._owner)
             with self._guarded():
-                # A cluster's launcher may rightly wait in a queue.
-                self._await(listener, None if launcher else monotonic() + _LOCAL_START_SECONDS)
+                self._await(listener, at_start=True)
                 self._connection = listener.accept()[0]
             self.end.detach()
             self.end = weakref.finalize(self, _end, self.process, self._connection, self._owner)
@@ -137,18 +131,31 @@ class Job:
         size = os.fstat(self._log.fileno()).st_size
         return os.pread(self._log.fileno(), size - self._reported, self._reported).decode(errors="replace")
 
-    def _await(self, readable: socket.socket, deadline: float | None = None) -> None:
+    def _await(self, readable: socket.socket, *, at_start: bool) -> None:
         waiting = select.poll()
         waiting.register(readable, select.POLLIN)
         while not waiting.poll(_LOOK_SECONDS * 1000):
-            if self.process.poll() is not None or read_fault(self._output()) or (deadline and monotonic() > deadline):
+            if self.process.poll() is not None or read_fault(self._output()):
                 raise ConnectionAbortedError
+            if at_start and monotonic() > self._started_by:
+                raise self._too_slow()
+
+    def _said(self) -> str:
+        lines = [line for line in self._output().splitlines() if line.strip("= ") and RUNNING not in line]
+        return "\n".join([". The launcher said:", *lines[-12:]]) if lines else ""
+
+    def _too_slow(self) -> RankError:
+        if (running := self._output().count(RUNNING)) < self._count:
+            cause = f"the launcher had started {running} of {self._count} processes"
+        else:
+            cause = "their processes were running, but MPI had not connected them"
+        return RankError(
+            f"the ranks did not start within {self._start_timeout:g} s: {cause}. To wait longer, as in a cluster's "
+            f"queue, compile with on=Ranks(count, launcher, start_timeout=seconds){self._said()}"
+        )
 
     def _failure(self) -> WorkbenchError:
-        if fault := read_fault(self._output()):
-            return fault
-        said = "\n".join(line for line in self._output().splitlines()[-12:] if line.strip("= "))
-        return RankError("a rank was killed or could not start" + (said and f". The launcher said:\n{said}"))
+        return read_fault(self._output()) or RankError(f"a rank was killed or could not start{self._said()}")
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -161,7 +168,7 @@ class Job:
                 raise self._failure() from None
             raise
 
-    def ask(self, notes: Iterator[Note]) -> list[Note]:
+    def ask(self, notes: Iterator[Note], *, at_start: bool = False) -> list[Note]:
         """Deliver each note to the rank that it is `to`, the first rank's last. The answers come in rank order."""
         with self._guarded():
             count = 0
@@ -170,7 +177,8 @@ class Job:
                 count += 1
             answers = []
             for _ in range(count):
-                self._await(self._connection)
+                self._await(self._connection, at_start=at_start)
                 answers.append(read_note(partial(fill_from, self._connection)))
-            self._reported = os.fstat(self._log.fileno()).st_size
+            if not at_start:
+                self._reported = os.fstat(self._log.fileno()).st_size
             return answers
