@@ -2,19 +2,24 @@
 
     python tests/node_tests.py reference            # all, as loaded
     python tests/node_tests.py cpu resize gemm      # those whose name holds one of the words, after `optimize`
+    python tests/node_tests.py gpu --jobs 8         # on the GPU; with --emulated, on an emulated H100
 
 It prints every result that differs from `node_failures.toml`, and fails if there is one.
 """
 
 import argparse
+import multiprocessing
 import sys
 import tomllib
 import warnings
-from functools import cache
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 import onnx
+from emulation import emulated
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
@@ -52,10 +57,10 @@ def _compare(expected, found, case):
 
 def failure(name, target):
     """Why a test fails, or None."""
-    case = cases()[name]
+    case, machine = cases()[name], "h100" if target == "gpu" else "avx512-2core"
     try:
         prepared = onnx_backend.prepare(
-            case.model, target=target, optimize=target != "reference", threads=1, machine="avx512-2core"
+            case.model, target=target, optimize=target != "reference", threads=1, machine=machine
         )
         for inputs, outputs in case.data_sets:
             _compare(_as_value(list(outputs)), list(prepared.run(_as_value(list(inputs)))), case)
@@ -76,15 +81,19 @@ def main(arguments=None):
     parser.add_argument("target")
     parser.add_argument("words", nargs="*")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="run one test in N")
+    parser.add_argument("--jobs", type=int, default=1, metavar="N", help="run in N processes")
+    parser.add_argument("--emulated", action="store_true", help="emulate the GPU")
     options = parser.parse_args(arguments)
     names = [name for name in cases() if any(word in name for word in options.words or [""])][:: options.every]
     passed = surprises = 0
-    for name in names:
-        found = failure(name, options.target)
-        passed += found is None
-        if message := surprise(name, options.target, found):
-            surprises += 1
-            print(message, flush=True)
+    # Forked workers inherit the cases, which are slow to generate, and the emulator.
+    pool = ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork"))
+    with emulated() if options.emulated else nullcontext(), pool:
+        for name, found in zip(names, pool.map(partial(failure, target=options.target), names), strict=True):
+            passed += found is None
+            if message := surprise(name, options.target, found):
+                surprises += 1
+                print(message, flush=True)
     print(
         f"{passed} of {len(names)} pass on {options.target} ({passed / max(len(names), 1):.1%}); {surprises} unexpected"
     )

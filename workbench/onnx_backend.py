@@ -14,9 +14,12 @@ import onnx
 from onnx import helper
 from onnx.backend import base
 
-from workbench.errors import InputError
+from workbench.backends.gpu import device as gpu
+from workbench.errors import DeviceError, InputError
 from workbench.loading import load
 from workbench.workspace import Workspace
+
+_TARGET_OF_DEVICE = {"CPU": "cpu", "CUDA": "gpu"}
 
 
 class BackendRep(base.BackendRep):
@@ -43,7 +46,15 @@ class BackendRep(base.BackendRep):
 class Backend(base.Backend):
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        return device.partition(":")[0] == "CPU"
+        """Whether it is there. "CUDA" is CuPy's current GPU, whose number may follow a colon."""
+        kind, _, number = device.partition(":")
+        if kind != "CUDA":
+            return kind == "CPU"
+        try:
+            current = gpu.current_device().number
+        except DeviceError:
+            return False
+        return number in ("", str(current))
 
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **_: Any) -> bool:
@@ -56,14 +67,18 @@ class Backend(base.Backend):
         model: onnx.ModelProto,
         device: str = "CPU",
         *,
-        target: str = "cpu",
+        target: str | None = None,
         optimize: bool = True,
         threads: int | None = None,
         machine: str | None = None,
         **_: Any,  # ONNX's test runner passes its tolerances
     ) -> BackendRep:
+        kind = device.partition(":")[0]
+        if kind == "CUDA":
+            gpu.current_device()  # says what is missing
         if not cls.supports_device(device):
-            raise InputError(f"there is no device {device!r}; there is 'CPU'")
+            raise InputError(f"there is no device {device!r}; there are 'CPU' and 'CUDA', which is CuPy's current GPU")
+        target = target or _TARGET_OF_DEVICE[kind]
         workspace = load(model, machine=machine)
         if optimize:
             workspace.optimize(target)

@@ -101,7 +101,7 @@ template <class... Parameters> constexpr i32 parameter_count(void (*)(Parameters
 template <class, i32... places> struct Caller {
     template <class... Parameters>
     [[gnu::no_sanitize("kernel-address")]] static void call(void (*kernel)(Parameters...), const i64 *arguments) {
-        kernel(__builtin_bit_cast(Parameters, arguments[places])...);
+        kernel((Parameters)arguments[places]...);
     }
 };
 

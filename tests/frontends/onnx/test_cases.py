@@ -1,26 +1,10 @@
 """The models in `tests/cases`, each of which stands for a kind of fault that optimisers have shipped."""
 
-from pathlib import Path
-
-import onnx
 import pytest
+from case_files import CASES, TOLERANCES, data_sets
 
 import workbench as wb
 from support import MACHINE, assert_same, run_onnxruntime
-
-CASES = sorted(path.parent for path in (Path(__file__).parents[2] / "cases").glob("*/model.onnx"))
-TOLERANCES = {"rtol": 1e-3, "atol": 1e-4}
-
-
-def tensors(folder, kind):
-    paths = sorted(folder.glob(f"{kind}_*.pb"), key=lambda path: int(path.stem.rpartition("_")[2]))
-    return {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in map(onnx.load_tensor, paths)}
-
-
-def data_sets(case):
-    found = [(tensors(folder, "input"), tensors(folder, "output")) for folder in sorted(case.glob("*_data_set_*"))]
-    assert found
-    return found
 
 
 def check(ws, case, *targets):

@@ -38,8 +38,8 @@ def test_the_backend_takes_inputs_by_place_or_by_name():
     assert onnx_backend.run_model(model, [[1], [2]], target="reference").sum.tolist() == [3]
     with pytest.raises(wb.WorkbenchError, match="1 were given"):
         prepared.run(np.zeros(2))
-    with pytest.raises(wb.WorkbenchError, match="no device 'CUDA'"):
-        onnx_backend.prepare(model, "CUDA")
+    with pytest.raises(wb.WorkbenchError, match="no device 'TPU'"):
+        onnx_backend.prepare(model, "TPU")
 
 
 def test_the_backend_runs_a_node_in_the_opset_that_is_asked_for():
