@@ -1,0 +1,54 @@
+"""A program of `tests/programs.py` against plain CuPy, which runs the same source and judges the others, and JAX."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import workbench as wb
+from benchmarks.gpu.contest import OURS, Contest, Row
+from tests.programs import PROGRAMS
+
+FUNCTIONS = {function.__name__: function for function in PROGRAMS}
+PEERS = ("CuPy", "JAX")
+
+
+def prepare(name: str, alone: bool, profile: bool) -> Callable[[], Row]:
+    import cupy
+    import jax
+
+    from benchmarks.gpu.jax_programs import JAX_PROGRAMS
+    from benchmarks.programs import LARGEST_ERROR, arguments, error_of
+
+    function, contest = FUNCTIONS[name], Contest(name)
+    sample, given = arguments(function, seed=0), arguments(function, seed=1)
+
+    def outcome(program: Callable[..., Any]) -> tuple[Callable[[], Any], list[np.ndarray]]:
+        """A call to time; and the result, followed by the arguments as the program leaves them."""
+        arrays = [cupy.asarray(array) for array in given]
+        return partial(program, *arrays), [array.get() for array in (program(*arrays), *arrays)]
+
+    plain, expected = outcome(function)
+    allowed = 2e-4 if expected[0].dtype.kind == "i" else LARGEST_ERROR[expected[0].dtype.name]
+
+    if not alone:
+        contest.calls["CuPy"] = plain
+        with contest.attempt("JAX"):
+            jax.config.update("jax_default_matmul_precision", "highest")
+            call = partial(JAX_PROGRAMS[name], *jax.device_put(given, jax.devices("gpu")[0]))
+            contest.enter("JAX", call, error_of(np.asarray(call()), expected[0]), allowed)
+
+    with contest.attempt(OURS):
+        first = [cupy.asarray(array) for array in sample]
+        with contest.compiling(OURS):
+            ws = wb.trace(function, *sample)
+            ws.optimize("gpu")
+            program = ws.compile("gpu")
+            program(*first)
+        call, found = outcome(program)
+        errors = [error_of(*pair) for pair in zip(found, expected, strict=True)]
+        contest.enter(OURS, call, float(np.max(errors)), allowed)
+        if profile:
+            contest.profile(ws, tuple(sample))
+    return contest.run
