@@ -28,7 +28,7 @@ NOTES = {
 TEMPLATE = """\
 # ONNX operators
 
-<!-- Written by `python tests/operator_page.py`. Edit that file, not this one. -->
+<!-- Written by `python tests/write_docs.py`, from tests/operator_page.py. Edit that, not this. -->
 
 Models of opset {oldest} to {newest} load, each operator with the meaning that it has in the model's opset.
 
@@ -120,7 +120,3 @@ def page():
         failures="\n".join(failures),
         operators="\n".join(_operators()),
     )
-
-
-if __name__ == "__main__":
-    PAGE.write_text(page())

@@ -2,7 +2,6 @@
 
 import cProfile
 import pstats
-import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,7 +29,6 @@ from workbench.transforms import (
     Specialize,
     Tile,
     Transform,
-    expansion,
 )
 from workbench.transforms.base import KINDS
 from workbench.transforms.suggestions import suggest
@@ -239,11 +237,3 @@ def test_an_operand_that_is_read_again_and_again_gets_a_local_copy():
     ws.optimize()
     assert "Local buffer everywhere" in [version.title for version in ws.history]
     np.testing.assert_array_equal(ws.compile()(points, centres), programs.nearest_centre(points, centres))
-
-
-@pytest.mark.usefixtures("own_kinds")
-def test_the_manuals_examples_run(monkeypatch, pytestconfig):
-    monkeypatch.setattr(expansion, "EXPANDERS", dict(expansion.EXPANDERS))
-    page, names = (pytestconfig.rootpath / "docs" / "transformations.md").read_text(), {"__name__": "__main__"}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
-    assert labels(names["ws"]) == ["mul", "abs", "add", "div"]

@@ -2,7 +2,6 @@ import numpy as np
 import onnx
 import pytest
 from node_tests import cases, expected_failures, failure, surprise
-from operator_page import PAGE, page
 
 import workbench as wb
 from support import onnx_model
@@ -24,10 +23,6 @@ def test_exactly_the_listed_node_tests_fail(target, part):
 def test_the_list_of_failures_is_short_and_names_real_tests(target):
     assert set(expected_failures(target)) <= set(cases())
     assert 1 - len(expected_failures(target)) / len(cases()) >= LEAST_SHARES[target]
-
-
-def test_the_page_of_operators_is_current():
-    assert PAGE.read_text() == page(), "run `python tests/operator_page.py`"
 
 
 def test_the_backend_takes_inputs_by_place_or_by_name():
