@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from numbers import Integral
 from types import MappingProxyType
 
@@ -11,6 +12,11 @@ from workbench.ir.graph import close_match
 from workbench.transforms import Transform
 from workbench.tuning.optimizing import Step
 from workbench.units import counted
+
+
+def hardware_of(target: str | None) -> str | None:
+    """Whether a target, as a step names it, runs on a "cpu" or a "gpu". None if either will do."""
+    return None if target in (None, "reference") else "gpu" if str(target).partition(" ")[0] == "gpu" else "cpu"
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +30,11 @@ class Version:
     transform: Transform | None = field(default=None, repr=False)
     sizes: tuple[tuple[str, int], ...] = field(default=(), repr=False)  # the typical sizes that the step saw
     target: str | None = field(default=None, repr=False)  # set if `optimize` took the step for one target alone
+
+    @cached_property
+    def hardware(self) -> str | None:
+        """What the steps that led here were chosen for."""
+        return next((hardware_of(version.target) for version in reversed(self.path) if version.target), None)
 
     @property
     def path(self) -> "list[Version]":

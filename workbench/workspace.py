@@ -7,14 +7,15 @@ from typing import Any, Self
 
 from workbench.analysis.cost import Cost
 from workbench.analysis.diff import Diff
-from workbench.analysis.machine import Machine, Setting, stock_machine
+from workbench.analysis.machine import Gpu, Machine, Setting, stock_machine
 from workbench.analysis.sizes import typical_sizes
 from workbench.backends.calling import Signature
+from workbench.backends.gpu import device, emitter
 from workbench.backends.profile import Comparison, Profile, profile
 from workbench.backends.program import Arrays, Feed, Program, made_up_inputs
 from workbench.backends.targets import TARGETS
-from workbench.errors import InputError, WorkbenchError
-from workbench.history import History, Version, VersionKey
+from workbench.errors import DeviceError, InputError, WorkbenchError
+from workbench.history import History, Version, VersionKey, hardware_of
 from workbench.ir import Graph, Node, Sizes, verify
 from workbench.ir.graph import close_match
 from workbench.saving import archive
@@ -122,14 +123,34 @@ class Workspace:
         self._sizes = typical_sizes(self.history[0].graph, sizes, self._sizes)
         self._notify()
 
-    @cached_property
+    @property
     def machine(self) -> Machine:
-        """The machine that was asked for or saved, or else this one, measured on first use."""
-        return self._machine or host_machine()
+        """That of the current version's estimates: the one that was asked for or saved, or else this one."""
+        return self._machine_for(self.history.current.hardware)
+
+    def _machine_for(self, hardware: str | None) -> Machine:
+        """Steps for a GPU are judged on a GPU, and those for a CPU on a CPU, whichever kind was asked for."""
+        if self._machine and hardware in (None, "gpu" if isinstance(self._machine, Gpu) else "cpu"):
+            return self._machine
+        return self._attached_gpu if hardware == "gpu" else self._host
+
+    @cached_property
+    def _host(self) -> Machine:
+        return host_machine()
+
+    @cached_property
+    def _attached_gpu(self) -> Machine:
+        try:
+            return device.current_device().machine
+        except DeviceError:
+            return stock_machine("h100")
+
+    def _setting_for(self, hardware: str | None) -> Setting:
+        return Setting.of(self._sizes, self._machine_for(hardware))
 
     @property
     def setting(self) -> Setting:
-        return Setting.of(self._sizes, self.machine)
+        return self._setting_for(self.history.current.hardware)
 
     def observe(self, callback: Callable[[], None]) -> None:
         """Call `callback` after each change of version, names or sizes, and each new profile."""
@@ -146,14 +167,15 @@ class Workspace:
 
     def cost(self, version: VersionKey | None = None) -> Cost:
         """Bytes, flops, peak memory and predicted time of the current version, or of another."""
-        return self._cost(self._version(version).graph, self.setting)
+        chosen = self._version(version)
+        return self._cost(chosen.graph, self._setting_for(chosen.hardware))
 
     def diff(self, before: VersionKey | None = None, after: VersionKey | None = None) -> Diff:
         """Between two versions; by default, what the last step did."""
         new = self._version(after)
         old = (new.parent or new) if before is None else self.history[before]
         title = new.title if old is new.parent else f"Version {old.number} to {new.number}"
-        return Diff(self.cost(old), self.cost(new), title)
+        return Diff(self._cost(old.graph, self.cost(new).setting), self.cost(new), title)
 
     def suggest(self, most: int | None = 10) -> Suggestions:
         """The steps that are predicted to save the most time, best first."""
@@ -167,7 +189,9 @@ class Workspace:
 
     def _commit(self, base: Version, steps: list[Step], title: str) -> Diff:
         """Add steps to the history. The costs come first, so that a step which has none changes nothing."""
-        diff = Diff(self.cost(), self._cost(steps[-1].graph if steps else base.graph, self.setting), title)
+        setting = self._setting_for(next((hardware_of(step.target) for step in steps if step.target), base.hardware))
+        after = self._cost(steps[-1].graph if steps else base.graph, setting)
+        diff = Diff(self._cost(self.graph, setting), after, title)
         self.history.move_to(base)
         for step in steps:
             self.history.add(step, self._sizes)
@@ -208,7 +232,7 @@ class Workspace:
         feeds = [] if given is None else list(map(self._feed, given if isinstance(given, list) else [given]))
         goal = Goal(target, skip, tolerance, feeds, ranks, cluster)
         base = self.history.suiting(goal.local_target)
-        steps = goal.steps(base.graph, self.setting)
+        steps = goal.steps(base.graph, self._setting_for(hardware_of(target)))
         branch = "" if base is self.history.current else f", from version {base.number}"
         mix = "".join(f"; {step.title}" for step in steps if allowed_error([step.transform]))
         return self._commit(base, steps, f"Optimize for {target}{branch}{mix}")
@@ -250,9 +274,10 @@ class Workspace:
     # Running
 
     def _program(self, graph: Graph, target: str, threads: int | None, **options: Any) -> Program:
-        key, compiled = (graph, target, threads, self.setting, options), self._compiled
+        setting = self._setting_for(hardware_of(target))
+        key, compiled = (graph, target, threads, setting, options), self._compiled
         if compiled is None or compiled[0] != key:
-            compiled = self._compiled = key, _backend(target, options)(graph, self.setting, threads)
+            compiled = self._compiled = key, _backend(target, options)(graph, setting, threads)
         return compiled[1]
 
     def compile(self, target: str = "cpu", *, threads: int | None = None, **options: Any) -> Program:
@@ -262,6 +287,12 @@ class Workspace:
         """
         program = self._program(self.graph, target, threads, **options)
         return self.signature.wrap(program) if self.signature else program
+
+    def source(self, target: str = "cpu") -> str:
+        """The code of the current version. For `"gpu"` nothing is compiled, so it needs no GPU."""
+        if target == "gpu":
+            return emitter.source(self.graph.with_subgraphs(), self._setting_for(target))
+        return self.compile(target).source
 
     def _feed(self, given: Arguments) -> Feed:
         if isinstance(given, tuple) and self.signature:
@@ -302,14 +333,16 @@ class Workspace:
         tolerance = allowed_error(self.recipe(path[-1])) if tolerance is None else tolerance
         return verify_steps(path, feed, self._sizes, compile_, target, tolerance)
 
-    def _setting_on(self, threads: int | None) -> Setting:
-        return Setting.of(self._sizes, self.machine.on_cores(threads) if threads else self.machine)
+    def _setting_on(self, threads: int | None, target: str = "cpu") -> Setting:
+        machine = self._machine_for(hardware_of(target))
+        return Setting.of(self._sizes, machine.on_cores(threads) if threads else machine)
 
     def _measure(
         self, versions: list[Version], feed: Arguments | None, target: str, threads: int | None, runs: int | None
     ) -> list[Profile]:
         programs = [self._program(version.graph, target, threads) for version in versions]
-        measured = profile(programs, self._feed_or_example(feed, versions[-1].graph), self._setting_on(threads), runs)
+        feed = self._feed_or_example(feed, versions[-1].graph)
+        measured = profile(programs, feed, self._setting_on(threads, target), runs)
         self.profiles |= {(version.number, target): each for version, each in zip(versions, measured, strict=True)}
         self._notify()
         return measured

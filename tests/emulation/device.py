@@ -117,6 +117,8 @@ class EmulatedDevice:
 
     number = 0
 
+    array_type = DeviceArray
+
     def __init__(self, machine):
         self.machine, self.memory_bytes, self._stream, self._extents = machine, 2**32, _Stream(), {}
 

@@ -1,6 +1,6 @@
 /* Stands in for hardware.cuh. It follows interface.h, and CAPABILITY is that of the emulated GPU. */
 
-#define INLINE static inline
+#define INLINE inline
 #define INLINED
 #define UNROLL
 #define ROLLED

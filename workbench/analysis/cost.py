@@ -9,8 +9,9 @@ from typing import Any
 
 from workbench.analysis.addressing import loop_axis
 from workbench.analysis.footprint import footprints
+from workbench.analysis.gpu.planner import mapping_for, mapping_seconds
 from workbench.analysis.liveness import lifetimes
-from workbench.analysis.machine import Setting, lanes_for
+from workbench.analysis.machine import Gpu, Setting, lanes_for
 from workbench.analysis.network.costs import on_ranks
 from workbench.analysis.planner import schedule_cycles, schedule_for
 from workbench.analysis.traffic import TrafficModel
@@ -19,7 +20,7 @@ from workbench.ir import Graph, GraphView, Int, Kernel, Layout, Node, Value, reg
 from workbench.ir.integers import evaluate, product, total
 from workbench.units import counted, format_bytes, format_flops, format_seconds
 
-_UNKNOWN_SIZE, _UNKNOWN_TRIPS = 128, 16
+_UNKNOWN_TRIPS = 16
 _SUSTAINED = 0.92  # of the calibration loops' best rates, what kernels keep up over a whole run
 _DRIVER_SECONDS = 2e-5  # leaving native code for a node that Python runs, and coming back
 
@@ -67,7 +68,7 @@ class NodeCost:
 
     def _traffic(self, kernel: Kernel) -> dict[str, Int]:
         machine = self.setting.machine
-        if kernel.is_opaque or not self.bytes:
+        if kernel.is_opaque or not self.bytes or not machine.caches:
             return {cache.name: self.bytes for cache in machine.caches}
         schedule, lanes = schedule_for(self.kernel, self.layouts, self.setting), lanes_for(kernel, machine.vector_bytes)
         model = TrafficModel(kernel, self.layouts, schedule, self.setting.sizes, lanes)
@@ -90,6 +91,8 @@ def _at_sizes(kernel: Kernel, setting: Setting) -> Kernel:
 
 
 def _compute_seconds(kernel: Kernel, layouts: tuple[Layout, ...], setting: Setting) -> float:
+    if isinstance(setting.machine, Gpu):
+        return mapping_seconds(kernel, layouts, mapping_for(kernel, layouts, setting), setting)
     schedule, sizes, machine = schedule_for(kernel, layouts, setting), setting.sizes, setting.machine
     tasks = math.prod(-(-evaluate(loop_axis(kernel, loop).extent, sizes) // loop.tile) for loop in schedule.loops)
     cores = max(1, min(machine.cores, tasks)) if schedule.threaded else 1
@@ -155,8 +158,7 @@ def node_cost(graph: GraphView, node: Node, setting: Setting) -> NodeCost:
 
 @lru_cache(maxsize=1 << 8)
 def _body_cost(body: Graph, setting: Setting) -> "Cost":
-    own_sizes = {symbol.name: _UNKNOWN_SIZE for symbol in body.symbols}
-    return Cost(body, Setting.of({**own_sizes, **setting.sizes}, setting.machine))
+    return Cost(body, setting.knowing(body.symbols))
 
 
 def _trips(graph: GraphView, loop: Node, setting: Setting) -> Int:
@@ -303,8 +305,20 @@ class Cost(Totals):
     def peak_bytes(self) -> int:
         return max(self.live_bytes.values(), default=self._resident_bytes)
 
+    @cached_property
+    def copy_bytes(self) -> int:
+        """What a call with NumPy arrays copies to a GPU and back. Arrays that are there already need no copy."""
+        fed = [name for name in self.graph.inputs if name not in self.graph.defaults]
+        return sum(map(self._size, [*fed, *self.graph.outputs])) if isinstance(self.setting.machine, Gpu) else 0
+
+    @property
+    def copy_seconds(self) -> float:
+        machine = self.setting.machine
+        return self.copy_bytes / machine.host_bytes_per_second if isinstance(machine, Gpu) else 0.0
+
     def __repr__(self) -> str:
-        return self._summary(f"peak memory {format_bytes(self.peak_bytes)}")
+        copies = f", and {format_seconds(self.copy_seconds)} to copy {format_bytes(self.copy_bytes)} for NumPy"
+        return self._summary(f"peak memory {format_bytes(self.peak_bytes)}") + copies * bool(self.copy_bytes)
 
     def _repr_html_(self) -> str:
         from workbench.widgets.display import cost_html

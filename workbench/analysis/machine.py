@@ -1,14 +1,17 @@
 """The machine model: what estimates and schedules assume about a CPU or a GPU."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from workbench.analysis.gpu.patterns import product_format
 from workbench.errors import InputError
-from workbench.ir import Kernel, Sizes
+from workbench.ir import Kernel, Sizes, Symbol
 from workbench.ir.graph import close_match
 from workbench.ir.primitives import DOTS
 from workbench.ir.types import FLOAT64
 
 LINE_BYTES = 64
+_UNKNOWN_SIZE = 128
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,7 @@ class Gpu(Machine):
     """`cores` are multiprocessors. The core's cache is the shared memory of a block, and the shared one is L2."""
 
     capability: int = 90
+    clock: float = 1.75e9
     tensor_flops_per_second: float = 0.0  # in float16
     host_bytes_per_second: float = 12e9  # to and from NumPy arrays, whose memory is pageable
 
@@ -84,6 +88,12 @@ class Gpu(Machine):
     @property
     def block_memory_bytes(self) -> int:
         return self.core_cache_bytes
+
+    def peak_for(self, kernel: Kernel) -> float:
+        """A split float32 product takes the tensor cores four times as long as a 16-bit one."""
+        if (kind := product_format(kernel)) is None:
+            return self.flops_per_second
+        return self.tensor_flops_per_second / (4 if kind == "tf32" else 1)
 
     @property
     def caches(self) -> tuple[Cache, ...]:
@@ -110,6 +120,7 @@ def described_gpu(
         shared_cache_bytes=cache_bytes,
         kernel_seconds=1.5e-6 if capability >= 90 else 3e-6,
         capability=capability,
+        clock=clock,
         tensor_flops_per_second=2 * tensor_lanes * cores * clock,
     )
 
@@ -164,3 +175,7 @@ class Setting:
     @property
     def sizes(self) -> Sizes:
         return dict(self.size_items)
+
+    def knowing(self, symbols: Iterable[Symbol]) -> "Setting":
+        """With a default for each size that has no typical value, as in a graph that is lowered during a run."""
+        return Setting.of({**{symbol.name: _UNKNOWN_SIZE for symbol in symbols}, **self.sizes}, self.machine)

@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from workbench.analysis.liveness import overwriting_fault
-from workbench.backends.program import Arrays, Program
+from workbench.backends.program import Arrays, Feed, Program
 from workbench.backends.structure import Fixed, Group, Leaf, Literal, Slot, assemble, contents, fingerprint
 from workbench.errors import InputError
 from workbench.ir import Graph
+from workbench.ir.arrays import is_on_gpu
 
 ARRAY_TYPES = (np.ndarray, np.memmap)  # other subclasses give the operators meanings of their own
 _OVERLAP_EFFORT = 1 << 16
@@ -102,7 +103,8 @@ def _collect(graph: Graph, path: str, slot: Slot, value: Any, found: Arrays) -> 
 def _as_input(graph: Graph, leaf: Leaf, value: Any) -> np.ndarray:
     wanted = graph.values[leaf.name].type
     if leaf.form == "array":
-        if type(value) in ARRAY_TYPES and value.shape == wanted.shape and value.dtype == wanted.dtype:
+        is_array = type(value) in ARRAY_TYPES or is_on_gpu(value)
+        if is_array and value.shape == wanted.shape and value.dtype == wanted.dtype:
             return value
         expected = f"an array of {wanted.dtype} and shape {wanted.shape}"
     else:
@@ -121,6 +123,8 @@ def _unlike(path: str, traced: str, given: str) -> InputError:
 
 
 def overlap(first: np.ndarray, second: np.ndarray) -> bool:
+    if not isinstance(first, np.ndarray) or not isinstance(second, np.ndarray):  # on a GPU, by their bounds
+        return type(first) is type(second) and np.may_share_memory(first, second)
     try:
         return np.shares_memory(first, second, _OVERLAP_EFFORT)
     except np.exceptions.TooHardError:
@@ -130,7 +134,7 @@ def overlap(first: np.ndarray, second: np.ndarray) -> bool:
 def check_writable(name: str, arrays: Mapping[str, np.ndarray]) -> None:
     """The graph takes its inputs to be separate, which matters once one of them is written to."""
     array = arrays[name]
-    if not array.flags.writeable:
+    if isinstance(array, np.ndarray) and not array.flags.writeable:
         raise InputError(f"the function writes to {name!r}, which is read-only")
     if 0 in array.strides and array.size and not array.flags.c_contiguous and not _has_own_elements(array):
         raise InputError(f"the function writes to {name!r}, whose elements share memory; pass a copy")
@@ -176,6 +180,9 @@ class TracedProgram(Program):
     def source(self) -> str:
         return self.program.source
 
+    def take(self, feed: Feed) -> Arrays:
+        return self.program.take(feed)
+
     def run(self, inputs: Arrays, timeline: np.ndarray | None = None, into: Arrays | None = None) -> Arrays:
         return self.program.run(inputs, timeline, into)
 
@@ -194,7 +201,7 @@ class TracedProgram(Program):
         """Run on what `Signature.feed` gave."""
         for update in self.signature.updates:
             check_writable(update.argument, arguments)
-        inputs = {name: _packed(arguments[name]) for name in self.graph.inputs}
+        inputs = self.take(arguments)
         into = {update.output: inputs[update.argument] for update in self._in_place}
         try:
             outputs = self.program.run(inputs, None, into)
@@ -202,14 +209,9 @@ class TracedProgram(Program):
             raise InputError(f"these inputs need more memory than there is: {error}") from error
         for update in self.signature.updates:
             argument = arguments[update.argument]
-            if outputs[update.output] is not argument:
-                argument[...] = outputs[update.output]
+            if (output := outputs[update.output]) is not argument:
+                argument[...] = output.get() if is_on_gpu(output) > is_on_gpu(argument) else output  # type: ignore[attr-defined]
         return _result(self.signature.result, outputs | arguments)
-
-
-def _packed(array: np.ndarray) -> np.ndarray:
-    flags = array.flags
-    return array if flags.c_contiguous and flags.aligned else np.array(array, order="C")
 
 
 def _result(slot: Slot, arrays: Arrays) -> Any:

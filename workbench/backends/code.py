@@ -2,9 +2,11 @@
 
 import importlib.resources
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+
+from workbench.ir import Node
 
 _RESERVED = re.compile(
     r"auto|break|case|char|const|continue|default|do|double|else|enum|extern|float|for|goto|if|inline|int|long|register"
@@ -33,6 +35,16 @@ def comment(text: str) -> str:
     )
 
 
+def heading(nodes: Sequence[Node]) -> str:
+    """Comments that say which nodes a function runs."""
+    first = nodes[0]
+    operands = zip(first.kernel.inputs + first.kernel.outputs, first.inputs + first.outputs, strict=True)
+    lines = [f"{first.label}: {first.name}", *(f"  from {origin.op} {origin.name}" for origin in first.origins)]
+    lines += [f"  {buffer.name} is {value}: {buffer.type}" for buffer, value in operands]
+    lines += [f"  also runs {node.name}" for node in nodes[1:]]
+    return "".join(f"{comment(line)}\n" for line in lines)
+
+
 class Code:
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -43,14 +55,14 @@ class Code:
         self.lines.append("    " * self._depth + text)
 
     @contextmanager
-    def block(self, head: str = "") -> Iterator[None]:
+    def block(self, head: str = "", tail: str = "") -> Iterator[None]:
         self.line(f"{head} {{".lstrip())
         self._depth += 1
         self._taken.append(set(self._taken[-1]))
         yield
         self._taken.pop()
         self._depth -= 1
-        self.line("}")
+        self.line("}" + tail)
 
     def name(self, wish: str) -> str:
         """An identifier like `wish` that hides nothing in scope."""

@@ -144,6 +144,8 @@ def _check_defined(graph: Graph) -> None:
 class DrivenProgram(Program):
     """A program for a target that can compile static segments."""
 
+    prepares = True  # whether what depends on parameters alone is kept until one of them changes
+
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
         self._routines = self._compile(graph)
@@ -161,7 +163,7 @@ class DrivenProgram(Program):
 
     def _compile(self, graph: Graph) -> dict[Graph, Routine]:
         _check_defined(graph)
-        pieces = {each: split(each) for each in graph.with_subgraphs()}
+        pieces = {each: split(each, prepare=self.prepares) for each in graph.with_subgraphs()}
         static = [piece.graph for parts in pieces.values() for piece in parts if piece.graph]
         segments = dict(zip(static, self.compile_segments(static), strict=True))
         return {each: Routine(each, parts, segments) for each, parts in pieces.items()}
@@ -200,12 +202,12 @@ class DrivenProgram(Program):
             if timeline is not None and seconds is not None:
                 timeline[:] = np.cumsum([0, *seconds])
         except UnmetRequirement as unmet:
-            values = self._fall_back(inputs, unmet)
+            values = self.fall_back(inputs, unmet)
         return {
             name: copy.deepcopy(values[name]) if name in self._borrowed else values[name] for name in self.graph.outputs
         }
 
-    def _fall_back(self, inputs: Arrays, unmet: UnmetRequirement) -> Values:
+    def fall_back(self, inputs: Arrays, unmet: UnmetRequirement) -> Values:
         if not isinstance(fallback := self.graph.fallback, DriverOperator) or not unmet.may_be_valid:
             raise unmet
         try:

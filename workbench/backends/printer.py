@@ -4,7 +4,7 @@ Each statement rounds on its own, as NumPy does: only `fma` is written as one ex
 """
 
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -56,6 +56,8 @@ def literal(value: Any, dtype: DType) -> str:
 class ScalarPrinter:
     """`names` holds the C text of each axis, symbol, buffer and computed node that is in scope."""
 
+    index_type = "i64"
+
     def __init__(self, code: Code, helpers: dict[str, None]) -> None:
         self.code = code
         self.helpers = helpers  # definitions that must come before the code, in order
@@ -63,15 +65,16 @@ class ScalarPrinter:
         self._derived: dict[str, str] = {}  # functions of the sizes alone, which head the function under these names
 
     @contextmanager
-    def block(self, head: str = "") -> Iterator[None]:
+    def block(self, head: str = "", tail: str = "") -> Iterator[None]:
         outermost = len(self.names.maps) == 1
-        with self.code.block(head):
+        with self.code.block(head, tail):
             self.names = self.names.new_child()
             top = len(self.code.lines)
             yield
             self.names = self.names.parents
             if outermost:
-                self.code.lines[top:top] = [f"    const i64 {name} = {text};" for text, name in self._derived.items()]
+                derived = (f"    const {self.index_type} {name} = {text};" for text, name in self._derived.items())
+                self.code.lines[top:top] = derived
                 self._derived = {}
 
     @contextmanager
@@ -84,7 +87,8 @@ class ScalarPrinter:
             return
         name = self.code.name(axis.name)
         start, stop = (limit if isinstance(limit, str) else self.integer(limit) for limit in (start, stop))
-        with self.block(f"{'UNROLL ' if unroll else hint}for (i64 {name} = {start}; {name} < {stop}; {name}++)"):
+        head = f"for ({self.index_type} {name} = {start}; {name} < {stop}; {name}++)"
+        with self.block(f"{'UNROLL ' if unroll else hint}{head}"):
             self.names[axis] = name
             yield
         self.code.release(name)
@@ -96,7 +100,8 @@ class ScalarPrinter:
 
     def define(self, axis: Int, value: Int | str) -> None:
         if isinstance(axis, Axis):
-            self.names[axis] = self.declare(axis.name, "i64", value if isinstance(value, str) else self.integer(value))
+            text = value if isinstance(value, str) else self.integer(value)
+            self.names[axis] = self.declare(axis.name, self.index_type, text)
 
     def integer(self, value: Int) -> str:
         return render(value, self.names.__getitem__, self.call)
@@ -147,11 +152,16 @@ class ScalarPrinter:
         """Print a loop, and enter the name of each of its items."""
         raise NotImplementedError
 
-    def checked(self, node: Scalar) -> str:
+    def check(self, node: Scalar) -> tuple[str, str, str]:
+        """The name of a checked index, the condition under which it is out of range, and what reports that."""
         guard, position, extent = *map(self.value, node.args), self.integer(node.data)
         name = self.declare("checked", "i64", f"{position} < 0 ? {position} + {extent} : {position}")
-        outside = f"(u64){name} >= (u64)({extent})"
-        self.code.line(f"if ({'' if node.guard is TRUE else f'{guard} && '}{outside}) FAIL({position}, {extent});")
+        outside = f"{'' if node.guard is TRUE else f'{guard} && '}(u64){name} >= (u64)({extent})"
+        return name, outside, f"FAIL({position}, {extent})"
+
+    def checked(self, node: Scalar) -> str:
+        name, outside, failure = self.check(node)
+        self.code.line(f"if ({outside}) {failure};")
         return name
 
     def address(self, position: Scalar) -> str:
@@ -182,11 +192,17 @@ class ScalarPrinter:
             return f"index_{'signed' if dtype.kind == 'i' else 'unsigned'}_{op}({', '.join(operands)})"
         if (text := infix(node, operands)) is not None:
             return text
-        return f"__builtin_{_LIBRARY_NAMES.get(op, op)}{'f' * (dtype == FLOAT32)}({', '.join(operands)})"
+        return f"{self.library(_LIBRARY_NAMES.get(op, op) + 'f' * (dtype == FLOAT32))}({', '.join(operands)})"
+
+    def library(self, name: str) -> str:
+        return f"__builtin_{name}"
+
+    def definition(self, node: Scalar) -> Callable[..., Scalar] | None:
+        return definition_of(node)
 
     def helper(self, node: Scalar) -> str | None:
         """The name of a function that computes this primitive from simpler ones, if it needs one."""
-        if (definition := definition_of(node)) is None:
+        if (definition := self.definition(node)) is None:
             return None
         printer, parameters = self.for_helper(node)
         types = dict.fromkeys(

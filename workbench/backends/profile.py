@@ -2,6 +2,7 @@
 
 import json
 import os
+import statistics
 import time
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
@@ -16,7 +17,7 @@ import numpy as np
 from workbench.analysis.cost import Cost
 from workbench.analysis.machine import Setting
 from workbench.backends.cache import write_atomically
-from workbench.backends.program import Feed, Program, take_inputs
+from workbench.backends.program import Feed, Program
 from workbench.errors import InputError
 from workbench.ir import Node
 from workbench.units import counted, format_bytes, format_flops, format_seconds
@@ -64,6 +65,7 @@ class Profile:
     target: str
     samples: np.ndarray
     call_samples: np.ndarray
+    copy_seconds: float = 0.0  # of a call, between the host and a GPU
 
     @property
     def seconds(self) -> float:
@@ -140,9 +142,10 @@ class Profile:
         return profile_figure(self)
 
     def summary(self) -> str:
+        copies = f"{format_seconds(self.copy_seconds)} of it in host copies, " * bool(self.copy_seconds)
         return (
             f"{format_seconds(self.seconds)} a call on {self.target} (predicted {format_seconds(self.cost.seconds)}), "
-            f"{counted(len(self.cost.nodes), 'kernel')}, median of {counted(len(self.call_samples), 'run')}, "
+            f"{copies}{counted(len(self.cost.nodes), 'kernel')}, median of {counted(len(self.call_samples), 'run')}, "
             f"spread {self.spread:.0%}{_NOISE_WARNING * self.noisy}"
         )
 
@@ -197,17 +200,16 @@ class _Stopwatch:
     def __init__(self, program: Program, feed: Feed, setting: Setting) -> None:
         graph = program.graph
         self.program = program
-        self.inputs = {
-            name: deepcopy(array) if name in feed else array for name, array in take_inputs(graph, feed).items()
-        }
+        self.inputs = {name: deepcopy(array) if name in feed else array for name, array in program.take(feed).items()}
         self.cost = Cost(graph, Setting.of({**setting.sizes, **program.sizes_for(self.inputs)}, setting.machine))
 
     def run(self) -> tuple[np.ndarray, float]:
         timeline = np.zeros(len(self.cost.nodes) + 1)
-        start = time.perf_counter()
-        self.program.run(self.inputs, timeline)
-        seconds = time.perf_counter() - start
+        seconds = self.program.time(self.inputs, timeline)
         return np.diff(timeline), seconds
+
+    def copy_seconds(self) -> float:
+        return statistics.median(self.program.copy_seconds(self.inputs) for _ in range(_FEWEST_RUNS))
 
     def warm_up(self) -> float:
         """The seconds that a call then takes."""
@@ -235,6 +237,7 @@ def profile(programs: Sequence[Program], feed: Feed, setting: Setting, runs: int
                 watch.run()  # brings back what the other programs pushed out of the caches
             times += [watch.run() for _ in turn]
     return [
-        Profile(watch.cost, watch.program.target, *map(np.array, zip(*times, strict=True)))
+        Profile(watch.cost, watch.program.target, np.array(kernels), np.array(calls), watch.copy_seconds())
         for watch, times in zip(watches, measured, strict=True)
+        for kernels, calls in [zip(*times, strict=True)]
     ]

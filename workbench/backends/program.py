@@ -1,7 +1,8 @@
 """What all compiled programs share: taking a caller's arrays, and finding the sizes in them."""
 
 import contextlib
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 import psutil
 
 from workbench.errors import InputError
-from workbench.ir import Graph, Symbol
+from workbench.ir import DType, Graph, Symbol
 from workbench.ir.arrays import as_array
 from workbench.ir.graph import close_match
 from workbench.ir.integers import evaluate
@@ -20,6 +21,7 @@ from workbench.units import format_bytes
 
 type Feed = Mapping[str, Any]
 type Arrays = dict[str, np.ndarray]
+type Conversion = Callable[[str, Any, DType], Any]
 
 
 # What a tokenizer may return beyond a model's inputs, and the one value with which it can be left out, if it matters.
@@ -28,23 +30,23 @@ _TOKENIZER_EXTRAS = {"attention_mask": 1, "token_type_ids": 0} | dict.fromkeys(
 )
 
 
-def _check_unknown_input(graph: Graph, name: str, feed: Feed) -> None:
+def _check_unknown_input(graph: Graph, name: str, feed: Feed, convert: Conversion) -> None:
     known = ", ".join(each for each in graph.inputs if each not in graph.defaults)
     refusal = f"there is no input {name!r} (there are {known})"
     if name not in _TOKENIZER_EXTRAS or "input_ids" not in feed:
         raise InputError(refusal + close_match(name, graph.inputs))
-    if (neutral := _TOKENIZER_EXTRAS[name]) is not None and (as_array(name, feed[name], INT64) != neutral).any():
+    if (neutral := _TOKENIZER_EXTRAS[name]) is not None and (convert(name, feed[name], INT64) != neutral).any():
         raise InputError(f"{refusal}, and it cannot be ignored, because it is not all {neutral}")
 
 
-def take_inputs(graph: Graph, feed: Feed) -> Arrays:
+def take_inputs(graph: Graph, feed: Feed, convert: Conversion = as_array) -> Arrays:
     if not isinstance(feed, Mapping):
         raise InputError(
             f"expected a mapping from input names ({', '.join(graph.inputs)}) to arrays, not {type(feed).__name__}"
         )
     for name in feed:
         if name not in graph.inputs:
-            _check_unknown_input(graph, name, feed)
+            _check_unknown_input(graph, name, feed, convert)
     arrays: dict[str, Any] = {}
     for name in graph.inputs:
         found, default = graph.type(name), graph.defaults.get(name)
@@ -52,7 +54,7 @@ def take_inputs(graph: Graph, feed: Feed) -> Arrays:
         if found == DYNAMIC:  # the node that reads it knows what the model declares, and whether it is optional
             arrays[name] = given
         elif name in feed or default:
-            arrays[name] = as_array(name, given, found.dtype)
+            arrays[name] = convert(name, given, found.dtype)
         else:
             raise InputError(f"the input {name!r}, {found}, is missing")
     return arrays
@@ -128,12 +130,26 @@ class Program:
         """The generated code."""
         raise NotImplementedError
 
+    def take(self, feed: Feed) -> Arrays:
+        """A caller's inputs, as the arrays that `run` wants."""
+        return take_inputs(self.graph, feed)
+
     def run(self, inputs: Arrays, timeline: np.ndarray | None = None, into: Arrays | None = None) -> Arrays:
-        """Run on what `take_inputs` gave. `timeline` receives the clock, in seconds, before and after each node.
+        """Run on what `take` gave. `timeline` receives the clock, in seconds, before and after each node.
 
         `into` offers contiguous memory for some outputs, which a target may use in place of fresh arrays.
         """
         raise NotImplementedError
+
+    def time(self, inputs: Arrays, timeline: np.ndarray) -> float:
+        """The seconds of one whole run, and its `timeline`."""
+        start = time.perf_counter()
+        self.run(inputs, timeline)
+        return time.perf_counter() - start
+
+    def copy_seconds(self, inputs: Arrays) -> float:
+        """What it takes to copy these inputs to where the kernels run, and the outputs back."""
+        return 0.0
 
     def sizes_for(self, inputs: Arrays) -> dict[str, int]:
         """The sizes of a run on these inputs. If the graph computes some from data, this runs it."""
@@ -141,7 +157,7 @@ class Program:
 
     def __call__(self, feed: Feed) -> Arrays:
         try:
-            return self.run(take_inputs(self.graph, feed))
+            return self.run(self.take(feed))
         except (MemoryError, OverflowError) as error:
             raise InputError(f"these inputs need more memory than there is: {error}") from error
 

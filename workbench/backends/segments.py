@@ -66,8 +66,8 @@ def _static_graph(graph: Graph, nodes: list[Node]) -> Graph:
     )
 
 
-def split(graph: Graph) -> list[Piece]:
-    groups = _from_parameters(graph)
+def split(graph: Graph, *, prepare: bool = True) -> list[Piece]:
+    groups = _from_parameters(graph) if prepare else []
     prepared = {node.name for group in groups for node in group}
     others = (node for node in graph.nodes.values() if node.name not in prepared)
     for opaque, run in itertools.groupby(others, lambda node: node.kernel.is_opaque):

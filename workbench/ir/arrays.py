@@ -8,6 +8,11 @@ from workbench.errors import InputError
 from workbench.ir.types import DType, is_float
 
 
+def is_on_gpu(given: Any) -> bool:
+    """Whether this is an array in a CUDA device's memory, by what it tells DLPack."""
+    return hasattr(given, "__dlpack_device__") and given.__dlpack_device__()[0] == 2
+
+
 def _from_torch(tensor: Any) -> np.ndarray:
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     # NumPy has no types of its own for the narrow floats, and float32 holds all of their values.

@@ -11,7 +11,7 @@ from typing import Any
 from workbench.ir import integers
 from workbench.ir.integers import Axis, Int, Symbol, symbols_of
 from workbench.ir.scalar import Buffer, Scalar, as_scalar, rewrite, walk
-from workbench.ir.schedule import Schedule
+from workbench.ir.schedule import Schedule, Teams, Tiles
 from workbench.ir.simplify import simplify, substitute
 from workbench.ir.types import Shape, TensorType
 
@@ -178,13 +178,14 @@ class Kernel(Operator):
     axes: tuple[Axis, ...]
     stages: tuple[Stage, ...]
     schedule: Schedule | None = None
+    mapping: Teams | Tiles | None = None
 
     def define(self, *inputs: Buffer) -> Kernel:
         return self
 
     @cached_property
     def _hash(self) -> int:
-        return hash((self.inputs, self.outputs, self.axes, self.stages, self.schedule))
+        return hash((self.inputs, self.outputs, self.axes, self.stages, self.schedule, self.mapping))
 
     def __hash__(self) -> int:
         return self._hash
@@ -243,6 +244,7 @@ class Kernel(Operator):
             real_axes(integers.substitute(axis, values) for axis in self.axes),
             tuple(part.substitute(values).rebind(buffers) for part in self.stages),
             self.schedule,
+            self.mapping,
         )
 
     def __repr__(self) -> str:

@@ -1,5 +1,6 @@
-"""How a kernel's loops run. A schedule changes speed and the order of a sum, nothing else."""
+"""How a kernel's loops run: a schedule for a CPU, a mapping for a GPU. They change speed and a sum's rounding only."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -52,3 +53,71 @@ class Schedule:
     band: int = 1
     prefetch: str | None = None
     in_place: str | None = None
+
+
+def _one_of(mapping: object, **allowed: Sequence[int]) -> str | None:
+    for name, values in allowed.items():
+        if type(value := getattr(mapping, name)) is not int or value not in values:
+            return f"{name} must be one of {', '.join(map(str, values))}, not {value!r}"
+    return None
+
+
+_POWERS_OF_TWO = tuple(1 << power for power in range(11))
+
+
+@dataclass(frozen=True)
+class Teams:
+    """A team of `size` threads for each point of the outer axes, and so many `points` in a block.
+
+    A team shares each stage's own axes and its reductions, and moves up to `vector` elements with one instruction.
+    If `across`, neighbouring threads and a map's vectors run along the points instead. Alone, a thread of a map
+    takes so many `turns`, whose loads are in flight together.
+    """
+
+    size: int = 1
+    points: int = 256
+    vector: int = 4
+    across: bool = False
+    turns: int = 1
+
+    @property
+    def threads(self) -> int:
+        return self.size * self.points
+
+    @property
+    def fault(self) -> str | None:
+        sizes = _POWERS_OF_TWO if self.across else sorted({*_POWERS_OF_TWO, *range(32, 1025, 32)})
+        wrong = _one_of(self, size=sizes, points=_POWERS_OF_TWO, vector=(1, 2, 4, 8, 16), turns=(1, 2, 4, 8))
+        return wrong or (None if 32 <= self.threads <= 1024 else f"a block has 32 to 1024 threads, not {self.threads}")
+
+    @property
+    def summary(self) -> str:
+        teams = f"teams of {self.size} threads" if self.size > 1 else "single threads"
+        vectors = f"vectors of {self.vector} {'across' if self.across else 'within'} points"
+        return f"blocks of {self.points} {teams}, {vectors}" + f", {self.turns} turns" * (self.turns > 1)
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """A block for each `rows` x `columns` of a product, on the tensor cores. In attention, the columns are keys.
+
+    Shared memory holds so many `stages` of the operands. A cluster of `split` blocks shares one tile's sums.
+    """
+
+    rows: int = 128
+    columns: int = 128
+    stages: int = 3
+    split: int = 1
+
+    @property
+    def threads(self) -> int:
+        return 2 * self.rows
+
+    @property
+    def fault(self) -> str | None:
+        return _one_of(self, rows=(64, 128), columns=range(32, 257, 32), stages=range(2, 13), split=(1, 2, 4, 8))
+
+    @property
+    def summary(self) -> str:
+        tiles = f"tensor-core tiles of {self.rows} x {self.columns}, {self.stages} stages"
+        return tiles + f", each split over {self.split} blocks" * (self.split > 1)

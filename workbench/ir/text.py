@@ -121,6 +121,7 @@ def kernel_text(kernel: Kernel) -> str:
     lines += [line for stage in kernel.stages for line in stage_lines(stage)]
     if kernel.axes:
         lines = [f"parallel {_ranges(kernel.axes)}:", *_indent(lines)]
+    lines += [f"mapping: {kernel.mapping.summary}"] if kernel.mapping else []
     return "\n".join(lines + (schedule_lines(kernel.schedule) if kernel.schedule else []))
 
 

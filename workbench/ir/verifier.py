@@ -100,6 +100,8 @@ def _kernel_faults(kernel: Kernel) -> Iterator[str]:
     for buffer in kernel.outputs:
         if buffer not in written:
             yield f"never writes {buffer.name}"
+    if kernel.mapping and kernel.mapping.fault:
+        yield f"in its mapping, {kernel.mapping.fault}"
     if kernel.schedule:
         yield from _schedule_faults(kernel, kernel.schedule)
 

@@ -63,7 +63,7 @@ def _notes(version: Version, fused: int, exported: "Exported") -> Iterator[str]:
         yield "ONNX holds none of the narrow encodings: products are written at full precision"
     if fused:
         yield f"ONNX holds no fused kernels: {fused:,} written as the operators that they replaced"
-    if schedules := sum(node.kernel.schedule is not None for node in graph.nodes.values()):
+    if schedules := sum(bool(node.kernel.schedule or node.kernel.mapping) for node in graph.nodes.values()):
         yield f"ONNX holds no schedules: {schedules:,} left out"
     if layouts := sum(value.layout != ROW_MAJOR for value in graph.values.values()):
         yield f"ONNX holds no layouts: {counted(layouts, 'value')} written row-major"

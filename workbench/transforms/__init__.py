@@ -1,6 +1,7 @@
 """The transformations. Subclass `Transform` for one of your own."""
 
 from workbench.errors import NotApplicable
+from workbench.ir import Teams, Tiles
 from workbench.transforms import expanders
 from workbench.transforms.attention import RecognizeAttention
 from workbench.transforms.base import AtNode, Draft, Everywhere, Keeps, Repeated, Transform
@@ -20,10 +21,12 @@ from workbench.transforms.expansion import Expand, ExpandAll, expander
 from workbench.transforms.fission import Fission
 from workbench.transforms.fusion import AbsorbView, FuseElementwise, FuseEpilogue, FuseStages
 from workbench.transforms.gradients import RecomputeActivation
+from workbench.transforms.halving import HalvePrecision
 from workbench.transforms.integer_products import NarrowIntegers
 from workbench.transforms.layout import ChangeLayout, PropagateLayouts
 from workbench.transforms.lifting import LiftEinsum
 from workbench.transforms.loops import Collapse, Interchange, Parallelize, Tile, Unroll, Vectorize
+from workbench.transforms.mapping import MapThreads
 from workbench.transforms.packing import PackWeights
 from workbench.transforms.panels import PackInKernel
 from workbench.transforms.precision import LowerPrecision, MixPrecisions
@@ -34,6 +37,7 @@ from workbench.transforms.sharing import FuseShared, FuseSiblings, Recompute
 from workbench.transforms.simplification import FoldPadding, Simplify
 from workbench.transforms.slicing import ComputeUsedSlices
 from workbench.transforms.specialization import Specialize
+from workbench.transforms.stacking import StackProducts
 from workbench.transforms.stencils import TileSweeps
 from workbench.transforms.summation import ShareChunks, SplitReduction
 
@@ -57,6 +61,7 @@ __all__ = [
     "FuseShared",
     "FuseSiblings",
     "FuseStages",
+    "HalvePrecision",
     "Inside",
     "Interchange",
     "KeepOutputs",
@@ -64,6 +69,7 @@ __all__ = [
     "LiftEinsum",
     "LocalBuffer",
     "LowerPrecision",
+    "MapThreads",
     "MergeDuplicates",
     "MergeProducts",
     "MixPrecisions",
@@ -89,8 +95,11 @@ __all__ = [
     "Simplify",
     "Specialize",
     "SplitReduction",
+    "StackProducts",
+    "Teams",
     "Tile",
     "TileSweeps",
+    "Tiles",
     "Transform",
     "Unroll",
     "Vectorize",

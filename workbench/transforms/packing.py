@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
-from workbench.analysis.machine import lanes_for
+from workbench.analysis.machine import Gpu, lanes_for
 from workbench.analysis.products import Product, products
 from workbench.errors import NotApplicable
 from workbench.ir import Layout, Node, Scalar
@@ -67,6 +67,9 @@ class PackWeights(Transform):
         if not products(node.kernel) or not cls(node.name).applies(graph):
             return []
         found, side, value, layout = cls(node.name).parts(graph)
+        if isinstance(graph.machine, Gpu):  # tiles are filled a column at a time
+            across = found.summed[-1] not in found.factors[side].index[-1].axes
+            return [cls(node.name, 1)] if across and found.own_axes(side) and value in graph.constants else []
         lanes = lanes_for(node.kernel, graph.machine.vector_bytes)
         columns = evaluate(graph.type(value).shape[(layout.block or (0,))[0]], graph.sizes)
         rows = evaluate(product(axis.extent for axis in found.own_axes(1 - side)), graph.sizes)

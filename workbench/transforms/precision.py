@@ -16,6 +16,7 @@ from workbench.ir.types import FLOAT32
 from workbench.ops.reductions import Stages
 from workbench.transforms.base import Draft, Keeps, Transform
 from workbench.transforms.encodings import ENCODINGS, LONGEST_BLOCK, Cut, Encoded, Encoding, encode, encoded_product
+from workbench.transforms.halving import HalvePrecision
 from workbench.transforms.surgery import with_replaced
 from workbench.units import counted
 
@@ -226,7 +227,7 @@ class LowerPrecision(Transform):
 class MixPrecisions(Transform):
     """The formats that `optimize(tolerance=...)` chose, with the error that it measured for them."""
 
-    steps: tuple[LowerPrecision, ...]
+    steps: tuple[LowerPrecision | HalvePrecision, ...]
     tolerance: float
     error: float
 

@@ -15,6 +15,7 @@ from workbench.transforms.contractions import ReorderEinsum
 from workbench.transforms.fusion import AbsorbView, FuseElementwise, FuseEpilogue, FuseStages
 from workbench.transforms.integer_products import NarrowIntegers
 from workbench.transforms.layout import PropagateLayouts
+from workbench.transforms.mapping import MapThreads
 from workbench.transforms.packing import PackWeights
 from workbench.transforms.panels import PackInKernel
 from workbench.transforms.recognize import RecognizeGelu, RecognizeNorm
@@ -22,6 +23,7 @@ from workbench.transforms.scheduling import SetSchedule
 from workbench.transforms.sharing import FuseShared, Recompute
 from workbench.transforms.simplification import FoldPadding, Simplify
 from workbench.transforms.slicing import ComputeUsedSlices
+from workbench.transforms.stacking import StackProducts
 from workbench.transforms.stencils import TileSweeps
 from workbench.transforms.summation import ShareChunks, SplitReduction
 
@@ -46,6 +48,12 @@ RECIPES: dict[str, tuple[Transform, ...]] = {
         *_everywhere(NarrowIntegers, FuseElementwise, PackWeights),
         PropagateLayouts(),
         *_everywhere(PackInKernel, TileSweeps, SplitReduction, ShareChunks, LocalBuffer, SetSchedule, ReuseBuffer),
+    ),
+    "gpu": (
+        *ANY_TARGET,
+        *_everywhere(StackProducts, AbsorbView, PackWeights),
+        PropagateLayouts(),
+        *_everywhere(SplitReduction, MapThreads),
     ),
     "reference": ANY_TARGET,
 }

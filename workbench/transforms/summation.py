@@ -6,6 +6,7 @@ from typing import Self
 
 from workbench.analysis.addressing import address, stride
 from workbench.analysis.cost import node_cost
+from workbench.analysis.machine import Gpu
 from workbench.analysis.products import read_count
 from workbench.errors import NotApplicable
 from workbench.ir import Axis, Buffer, Node, Scalar
@@ -58,7 +59,10 @@ class SplitReduction(Transform):
             evaluate(product(axis.extent for axis in axes), graph.sizes) for axes in ([first], others, kernel.axes)
         )
         wanted = 0
-        if results < 4 * graph.machine.cores and length * inner >= 16 * _STEPS_A_CHUNK:
+        if isinstance(graph.machine, Gpu):  # a block is the most that shares one result
+            few = results < graph.machine.cores and length * inner >= 4 * _STEPS_A_CHUNK
+            wanted = _STEPS_A_CHUNK // max(inner, 1) + 1 if few else 0
+        elif results < 4 * graph.machine.cores and length * inner >= 16 * _STEPS_A_CHUNK:
             wanted = _STEPS_A_CHUNK // max(inner, 1) + 1
         elif length >= 4 * _ROWS_A_CHUNK and cls.runs_down_columns(graph, node, reduction):
             wanted = _ROWS_A_CHUNK

@@ -9,7 +9,7 @@ from workbench.backends.program import Feed
 from workbench.backends.targets import TARGETS
 from workbench.errors import InputError
 from workbench.ir import Graph
-from workbench.transforms import Draft, Everywhere, SetSchedule, Transform
+from workbench.transforms import Draft, Everywhere, MapThreads, SetSchedule, Transform
 from workbench.transforms.precision import MixPrecisions
 from workbench.transforms.recipe import ANY_TARGET, recipe
 from workbench.tuning.tolerance import mix_precisions
@@ -50,8 +50,8 @@ class Goal:
             raise InputError(f"ranks and cluster are for the target {MPI!r}, not for {self.target!r}")
         if self.target == MPI and self.ranks is None:
             raise InputError("distributing needs a number of ranks, as in ranks=4, not None")
-        if self.target != "cpu" and self.tolerance is not None:
-            raise InputError(f"a tolerance is for the target 'cpu', not for {self.target!r}")
+        if self.target not in ("cpu", "gpu") and self.tolerance is not None:
+            raise InputError(f"a tolerance is for the targets 'cpu' and 'gpu', not for {self.target!r}")
         if self.feeds and self.tolerance is None:
             raise InputError("inputs serve to measure an error, so they need a tolerance too")
 
@@ -71,7 +71,8 @@ class Goal:
                 steps.append(Step.taken(transform, latest(), setting, target))
 
         for transform in recipe(self.local_target, self.skip):
-            take_if_it_applies(transform, None if transform in ANY_TARGET else self.target)
+            suits_any = transform in ANY_TARGET and not any(step.target for step in steps)
+            take_if_it_applies(transform, None if suits_any else self.target)
         if self.ranks is not None:
             from workbench.transforms.distribution import ChooseDistribution
 
@@ -82,7 +83,7 @@ class Goal:
                 latest(), setting, self.tolerance, self.feeds, lambda each: backend(each, setting, None)
             )
             # As if for a target of their own, so that every later `optimize` branches from before them.
-            for transform in (mix, Everywhere(SetSchedule)) if mix else ():
+            for transform in (mix, Everywhere(MapThreads if self.target == "gpu" else SetSchedule)) if mix else ():
                 take_if_it_applies(transform, f"{self.target} within {self.tolerance:g}")
         return steps
 

@@ -8,27 +8,33 @@ those that save the most time for their error move up.
 import bisect
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Real
 
 from workbench.analysis.cost import node_cost
 from workbench.analysis.diff import changed_nodes
-from workbench.analysis.machine import Setting
+from workbench.analysis.gpu.patterns import product_format
+from workbench.analysis.machine import Gpu, Setting
 from workbench.analysis.products import products
 from workbench.backends.program import Arrays, Feed, Program
 from workbench.errors import InputError
 from workbench.ir import Graph
 from workbench.transforms.base import Draft
 from workbench.transforms.encodings import LONGEST_BLOCK
+from workbench.transforms.halving import HalvePrecision
 from workbench.transforms.precision import LowerPrecision, MixPrecisions
 from workbench.tuning.verification import compare
 
 # Only this share of the tolerance is spent. A mix that is fitted to one input has erred 1.6 times as much on others.
 MARGIN = 0.5
-LADDER = (("int16", 128), ("int16", LONGEST_BLOCK), ("bfloat16", 128), ("int8", 128))
+_CPU_RUNGS = (("int16", 128), ("int16", LONGEST_BLOCK), ("bfloat16", 128), ("int8", 128))
+CPU_LADDER = tuple(LowerPrecision("", format, block) for format, block in _CPU_RUNGS)
+GPU_LADDER = (HalvePrecision(""),)
 _WORTHWHILE = 0.03  # of the time of a kernel, or of the model
 _UNEVENNESS = 4  # how many times less harmful than the average the mildest kernels may be
 
-type Mix = Mapping[str, LowerPrecision]
+type Lowering = LowerPrecision | HalvePrecision
+type Mix = Mapping[str, Lowering]
 
 
 class Search:
@@ -37,7 +43,7 @@ class Search:
     ) -> None:
         self.graph, self.setting, self.feeds, self.compile = graph, setting, feeds, compile_
         self.seconds = {name: node_cost(graph, node, setting).seconds for name, node in graph.nodes.items()}
-        self.savings: dict[LowerPrecision | None, float] = {None: 0.0}
+        self.savings: dict[Lowering | None, float] = {None: 0.0}
         self._alike: dict[object, float] = {}
         self._programs: list[Program] = []  # kept, so that later mixes find their weights encoded
         self.expected = self.outputs({})
@@ -51,42 +57,47 @@ class Search:
         pairs = zip(found, expected or self.expected, strict=True)
         return max(compare(ours[name], theirs[name], math.inf).error for ours, theirs in pairs for name in theirs)
 
-    def saving(self, step: LowerPrecision) -> float:
+    def saving(self, step: Lowering) -> float:
         """Predicted seconds, with the encoding of the operands counted against it."""
         node = self.graph[step.node]
         key = (
             node.kernel,
             self.graph.layouts(node),
             node_cost(self.graph, node, self.setting),
-            step.format,
-            step.block,
+            replace(step, node=""),
         )
         if key not in self._alike:
             self._alike[key] = 0.0
             if step.applies(draft := Draft(self.graph, self.setting)):
                 step.rewrite(draft)
-                new = changed_nodes(self.graph, draft)[1]
-                self._alike[key] = self.seconds[node.name] - sum(node_cost(draft, n, self.setting).seconds for n in new)
+                old, new = changed_nodes(self.graph, draft)
+                after = sum(node_cost(draft, each, self.setting).seconds for each in new)
+                self._alike[key] = sum(self.seconds[each.name] for each in old) - after
         return self.savings.setdefault(step, self._alike[key])
 
-    def gain(self, step: LowerPrecision, mix: Mix) -> float:
+    def halved(self, step: Lowering) -> float:
+        """Enter the saving of a step whose neighbours take it too: about half of its time on the tensor cores."""
+        node = self.graph[step.node]
+        return self.savings.setdefault(step, self.seconds[node.name] / 2 * (product_format(node.kernel) == "tf32"))
+
+    def gain(self, step: Lowering, mix: Mix) -> float:
         return self.saving(step) - self.savings[mix.get(step.node)]
 
-    def upgrades(self, mix: Mix, format: str, block: int) -> list[LowerPrecision]:
-        steps = (
-            LowerPrecision(name, format, block) for name, node in self.graph.nodes.items() if products(node.kernel)
-        )
+    def upgrades(self, mix: Mix, rung: Lowering) -> list[Lowering]:
+        steps = (replace(rung, node=name) for name, node in self.graph.nodes.items() if products(node.kernel))
+        if isinstance(rung, HalvePrecision):  # one node's saving depends on its neighbours going along
+            return [step for step in steps if step.applies(Draft(self.graph, self.setting)) and self.halved(step)]
         return [step for step in steps if self.gain(step, mix) > _WORTHWHILE * self.seconds[step.node]]
 
-    def worthwhile(self, upgrades: list[LowerPrecision], mix: Mix, share: float = 1.0) -> bool:
+    def worthwhile(self, upgrades: list[Lowering], mix: Mix, share: float = 1.0) -> bool:
         seconds = sum(self.seconds.values()) - sum(self.savings[step] for step in mix.values())
         return min(share, 1.0) * sum(self.gain(step, mix) for step in upgrades) > _WORTHWHILE * seconds
 
     def fastest_within(self, allowed: float) -> tuple[Mix, float]:
         mix: Mix = {}
         outputs = self.expected
-        for format, block in LADDER:
-            upgrades = self.upgrades(mix, format, block)
+        for rung in GPU_LADDER if isinstance(self.setting.machine, Gpu) else CPU_LADDER:
+            upgrades = self.upgrades(mix, rung)
             if not self.worthwhile(upgrades, mix):
                 continue
             higher = _with(mix, upgrades)
@@ -96,7 +107,7 @@ class Search:
         return mix, self.error(outputs)
 
     def part_of_the_way(
-        self, mix: Mix, outputs: list[Arrays], upgrades: list[LowerPrecision], allowed: float, error_of_all: float
+        self, mix: Mix, outputs: list[Arrays], upgrades: list[Lowering], allowed: float, error_of_all: float
     ) -> tuple[Mix, float]:
         errors = {0: self.error(outputs)}
         # Independent errors add as squares, which tells roughly how many of the upgrades there is room for.
@@ -115,7 +126,7 @@ class Search:
         return _with(mix, order[:count]), errors[count]
 
 
-def _with(mix: Mix, steps: Sequence[LowerPrecision]) -> Mix:
+def _with(mix: Mix, steps: Sequence[Lowering]) -> Mix:
     return {**mix, **{step.node: step for step in steps}}
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from workbench.analysis.machine import Setting
 from workbench.analysis.planner import schedule_for
-from workbench.backends.code import comment, packaged_source
+from workbench.backends.code import heading, packaged_source
 from workbench.backends.cpu.emitter import NAME, KernelCode, emit
 from workbench.backends.cpu.runtime import team
 from workbench.backends.cpu.segment import CpuSegment
@@ -18,7 +18,6 @@ from workbench.errors import CompileError, InputError
 from workbench.ir import Graph, Node
 
 MOST_THREADS = 1024
-_UNKNOWN_SIZE = 128  # to schedule for, in a graph that is lowered during a run
 
 
 def _unit(codes: dict[str, KernelCode], headings: dict[str, str] | None = None) -> str:
@@ -41,8 +40,7 @@ class CpuProgram(DrivenProgram):
         team(self.tools, self.threads)
 
     def compile_segments(self, graphs: Sequence[Graph]) -> Sequence[Segment]:
-        sizes = {symbol.name: _UNKNOWN_SIZE for graph in graphs for symbol in graph.given}
-        setting = Setting.of({**sizes, **self.setting.sizes}, self.setting.machine)
+        setting = self.setting.knowing(symbol for graph in graphs for symbol in graph.given)
         codes = {graph: [self._code(graph, node, setting) for node in graph.nodes.values()] for graph in graphs}
         addresses = self._load(dict.fromkeys(code for each in codes.values() for code in each))
         return [CpuSegment(graph, each, addresses, self.tools, self.threads) for graph, each in codes.items()]
@@ -71,12 +69,4 @@ class CpuProgram(DrivenProgram):
     def source(self) -> str:
         """The generated code. That of a deferred node is there once the node has run."""
         names = {f"kernel_{number}": code for number, code in enumerate(list(self.users))}
-        return _unit(names, {name: self._heading(list(self.users[code].values())) for name, code in names.items()})
-
-    def _heading(self, nodes: list[Node]) -> str:
-        first = nodes[0]
-        operands = zip(first.kernel.inputs + first.kernel.outputs, first.inputs + first.outputs, strict=True)
-        lines = [f"{first.label}: {first.name}", *(f"  from {origin.op} {origin.name}" for origin in first.origins)]
-        lines += [f"  {buffer.name} is {value}: {buffer.type}" for buffer, value in operands]
-        lines += [f"  also runs {node.name}" for node in nodes[1:]]
-        return "".join(f"{comment(line)}\n" for line in lines)
+        return _unit(names, {name: heading(list(self.users[code].values())) for name, code in names.items()})

@@ -1,6 +1,7 @@
 """Constants in the memory and the layouts that kernels read them from."""
 
 import itertools
+from collections.abc import Container
 from concurrent.futures import ThreadPoolExecutor
 from weakref import WeakValueDictionary
 
@@ -38,10 +39,12 @@ def _arrays(siblings: list[Constant]) -> list[np.ndarray]:
     return [outputs[each.output] for each in siblings if isinstance(each, Derived)]
 
 
-def place_weights(graph: Graph) -> dict[str, np.ndarray]:
+def place_weights(graph: Graph, wanted: Container[str] | None = None) -> dict[str, np.ndarray]:
     """New ones lie together in the order of their use, so that reading past one prefetches the next."""
     read = (value for node in graph.nodes.values() for value in node.inputs if value in graph.constants)
-    keys = {name: (graph.constants[name], graph.values[name].layout) for name in read}
+    keys = {
+        name: (graph.constants[name], graph.values[name].layout) for name in read if wanted is None or name in wanted
+    }
     arrays = {key: array for key in keys.values() if (array := _existing(*key)) is not None}
     sizes = {key: evaluate(stored_bytes(graph.values[name]), {}) for name, key in keys.items() if key not in arrays}
     *offsets, end = itertools.accumulate([0, *map(aligned, sizes.values())])

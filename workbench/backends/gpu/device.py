@@ -91,6 +91,7 @@ class Device:
         from cuda.bindings import driver
 
         self.cupy, self.driver, self.number, self._process = cupy, driver, number, os.getpid()
+        self.array_type = cupy.ndarray
         found = cupy.cuda.runtime.getDeviceProperties(number)
         self.machine: Gpu = described_gpu(
             found["name"].decode(),

@@ -74,7 +74,10 @@ def _advanced(old: Unfused, graph: Graph, keeps_values: bool) -> Unfused:
         if not isinstance(node.op, Kernel):
             return Piece(node, original)
         namesake = before.nodes.get(node.name)
-        if namesake is node or (namesake and replace(namesake.kernel, schedule=node.kernel.schedule) == node.kernel):
+        if namesake is node or (
+            namesake
+            and replace(namesake.kernel, schedule=node.kernel.schedule, mapping=node.kernel.mapping) == node.kernel
+        ):
             return old.pieces[node.name]
         known = keeps_values and all(map(is_unchanged, node.inputs + node.outputs))
         return Piece(node, original, _between(old, node, places) if known else None)

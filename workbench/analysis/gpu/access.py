@@ -1,0 +1,90 @@
+"""How a kernel's reads and writes move through memory as a GPU's threads move along its axes."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from workbench.analysis.addressing import digits_of, stride
+from workbench.ir import Axis, Int, Kernel, Layout, Scalar, Stage
+from workbench.ir.integers import product
+from workbench.ir.integers import substitute as substitute_integer
+from workbench.ir.kernel import loop_over
+from workbench.ir.scalar import loads
+from workbench.ir.simplify import substitute
+
+
+def lanes_of(lane: Int) -> int:
+    return lane.extent if isinstance(lane, Axis) and isinstance(lane.extent, int) else 1
+
+
+def _is_multiple(position: Scalar, count: int) -> bool:
+    if position.integer is not None:
+        return position.integer % count == 0
+    parts = (_is_multiple(arg, count) for arg in position.args)
+    return all(parts) if position.op == "add" else position.op == "mul" and any(parts)
+
+
+def is_pack(load: Scalar, lane: Int) -> bool:
+    """Whether all lanes of a load from flat memory are one aligned vector, which is all there or all outside."""
+    if not isinstance(lane, Axis) or load.op != "load" or len(load.index) != 1 or lane in load.guard.axes:
+        return False
+    return stride(load.index[0], lane) == 1 and _is_multiple(substitute(load.index[0], {lane: 0}), lanes_of(lane))
+
+
+def first_step(load: Scalar, axis: Axis) -> Int | None:
+    """How far a load from flat memory moves with the first step along `axis`, unless that depends on data."""
+    start = dict.fromkeys(load.index[-1].axes, 0) if load.index else {}
+    if axis not in start:
+        return 0
+    if (steady := stride(load.index[-1], axis)) is not None:
+        return steady
+    before, after = (substitute(load.index[-1], start | {axis: place}).integer for place in (0, 1))
+    return None if before is None or after is None else after - before
+
+
+def reads_along(value: Scalar, axis: Axis) -> bool:
+    return any(first_step(load, axis) == 1 for load in loads(value))
+
+
+@dataclass(frozen=True)
+class Collapsed:
+    """Axes as one loop over `count` items, each a pack of lanes. `item` or `lane` is 0 where there is only one."""
+
+    item: Int
+    lane: Int
+    count: Int
+    digits: dict[Axis, Int]
+
+
+def collapsed(axes: Sequence[Axis], roots: Iterable[Scalar] = (), vector: int = 1, name: str = "") -> Collapsed:
+    """With the longest packs, up to `vector`, that any load in `roots` can use."""
+    extents, read = tuple(axis.extent for axis in axes), loads(*roots) if vector > 1 else []
+    name, whole = name or "_".join(axis.name for axis in axes), Axis("(whole)", product(extents))
+    digits = dict(zip(axes, digits_of(whole, extents), strict=True))
+    while True:
+        if whole.extent % vector == 0:
+            item, lane = loop_over(f"({name})", whole.extent // vector), loop_over(f"({name} lane)", vector)
+            packed = {axis: substitute_integer(digit, {whole: vector * item + lane}) for axis, digit in digits.items()}
+            if vector == 1 or any(is_pack(substitute(load, packed), lane) for load in read):
+                return Collapsed(item, lane, whole.extent // vector, packed)
+        vector //= 2
+
+
+def in_memory_order(kernel: Kernel, layouts: tuple[Layout, ...]) -> list[Axis]:
+    """The outer axes, from the slowest in the first output's memory to the fastest."""
+    result = next(s for stage in kernel.stages for s in stage.stores if s.buffer == kernel.outputs[0])
+    order = layouts[len(kernel.inputs)].dimensions(result.buffer.rank)
+    return list(dict.fromkeys(axis for d in order for axis in kernel.axes if axis in result.index[d].axes))
+
+
+def independent_axes(stage: Stage) -> list[Axis]:
+    """Those of a stage's own axes along which no two points touch the same element, so that threads can share them."""
+    if not stage.sequential:
+        return list(stage.axes)
+    scanned = {store.running for store in stage.stores}
+    buffers = [store.buffer for store in stage.stores]
+
+    def separates(axis: Axis) -> bool:
+        return all(store.running or any(p.integer is axis for p in store.index) for store in stage.stores)
+
+    apart = len(set(buffers)) == len(buffers)
+    return [axis for axis in stage.axes if apart and axis not in scanned and separates(axis)]

@@ -1,0 +1,132 @@
+"""Predicted time on a GPU. A kernel is bound by what its multiprocessors can issue, or by how long one block takes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from workbench.analysis.gpu.access import first_step, in_memory_order, independent_axes
+from workbench.analysis.gpu.patterns import FusedAttention, TiledKernel
+from workbench.analysis.gpu.resources import PANEL_BYTES, block_local_bytes, padded_width, resident_blocks
+from workbench.analysis.machine import Gpu
+from workbench.ir import Axis, Kernel, Layout, Scalar, Sizes, Stage, Teams, Tiles
+from workbench.ir.integers import evaluate, product
+from workbench.ir.primitives import PRIMITIVES
+
+# In cycles, as measured on an H100.
+_MEMORY_LATENCY, _BARRIER, _SHUFFLE = 600, 60, 30
+_THREADS_A_CORE, _LOADS_IN_FLIGHT = 1536, 4
+
+
+def _instructions(nodes: Sequence[Scalar]) -> float:
+    return sum(min(3 * PRIMITIVES[node.op].cycles, 30) if node.op in PRIMITIVES else 1 for node in nodes if node.args)
+
+
+def tile_seconds(found: TiledKernel, tiles: Tiles, sizes: Sizes, machine: Gpu) -> float:
+    batches, rows, columns, depth = (
+        evaluate(extent, sizes)
+        for extent in (found.batches, found.rows.extent, found.columns.extent, found.depth.extent)
+    )
+    split, rate = found.kind == "tf32", machine.tensor_flops_per_second / (2 * machine.cores * machine.clock)
+    passes, per_panel, groups = (4, 32, tiles.rows // 64) if split else (1, 64, tiles.rows // 64)
+    blocks, width = batches * math.ceil(rows / tiles.rows), tiles.columns
+    if isinstance(found, FusedAttention):
+        width, steps = padded_width(found), math.ceil(evaluate(found.keys.extent, sizes) / tiles.columns)
+        tensor = tiles.rows * tiles.columns * (depth + width) * passes / rate
+        busy = tensor + groups * tiles.columns * (14 if split else 8)
+        alone = busy + 700
+    else:
+        blocks *= math.ceil(columns / tiles.columns) * tiles.split
+        steps = math.ceil(math.ceil(depth / per_panel) / tiles.split)
+        tensor = tiles.rows * tiles.columns * per_panel * passes / rate
+        loading = (tiles.rows + tiles.columns) * PANEL_BYTES / 50
+        busy = max(1.2 * tensor, loading) + 60 * split
+        alone = max(max(tensor, loading) + (350 if split else 200), 1.5 * _MEMORY_LATENCY / (tiles.stages - 1))
+    finishing = tiles.rows * width / tiles.split / 128 * (4 + _instructions(found.epilogue.body))
+    waiting = 2.5 * _MEMORY_LATENCY + 700 * (tiles.split > 1) + 5 * tiles.stages
+    each = math.ceil(blocks / machine.cores)
+    rounds = math.ceil(each / resident_blocks(found, tiles, machine))
+    cycles = max(each * (steps * busy + finishing) + waiting, rounds * (steps * alone + finishing + waiting))
+    return cycles / machine.clock
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """One loop of a point that a team can share: of `items`, each with so many `repeats` and `instructions`.
+
+    `steps` gives, for each access, its element's bytes and how far it moves along the items and along the points.
+    """
+
+    items: int
+    repeats: int
+    instructions: float
+    combines: bool
+    steps: tuple[tuple[int, int | None, int | None], ...]
+
+
+class TeamTimer:
+    def __init__(
+        self, kernel: Kernel, layouts: tuple[Layout, ...], stages: Sequence[Stage], sizes: Sizes, machine: Gpu
+    ) -> None:
+        self.kernel, self.sizes, self.machine = kernel, sizes, machine
+        order = in_memory_order(kernel, layouts)
+        self.points, self.fastest = self.count(order), self.last_real(order)
+        self.sweeps = [sweep for pair in zip(stages, kernel.stages, strict=True) for sweep in self.sweeps_of(*pair)]
+
+    def count(self, axes: Sequence[Axis]) -> int:
+        return evaluate(product(axis.extent for axis in axes), self.sizes)
+
+    def last_real(self, axes: Sequence[Axis]) -> Axis | None:
+        return next((axis for axis in reversed(axes) if self.count([axis]) > 1), None)
+
+    def step(self, load: Scalar, axis: Axis | None) -> int | None:
+        if load.data in self.kernel.locals:
+            return 1
+        found = first_step(load, axis) if axis else 0
+        return None if found is None or getattr(found, "axes", None) else abs(evaluate(found, self.sizes))
+
+    def sweep(self, axes: Sequence[Axis], repeats: int, nodes: Sequence[Scalar], *, combines: bool) -> Sweep:
+        along = self.last_real(axes)
+        accesses = (node for node in nodes if node.op == "load")
+        steps = tuple((n.dtype.itemsize, self.step(n, along), self.step(n, self.fastest)) for n in accesses)
+        return Sweep(self.count(axes), repeats, _instructions(nodes), combines, steps)
+
+    def sweeps_of(self, stage: Stage, original: Stage) -> list[Sweep]:
+        free = independent_axes(original)
+        ordered = self.count([axis for axis in stage.axes if axis not in free])
+        nests: dict[tuple[Axis, ...], list[Scalar]] = {(): [s.buffer.load(s.index) for s in stage.stores]}
+        for node, around in stage.scopes:
+            nests.setdefault(around, []).append(node)
+        shared = {node.bound_axes for node in stage.reductions if node.axes.isdisjoint(stage.axes)}
+        sweeps = []
+        for around, nodes in nests.items():
+            if own := next((axes for axes in shared if around[: len(axes)] == axes), None):
+                sweeps.append(self.sweep(own, self.count(around[len(own) :]), nodes, combines=True))
+            else:
+                sweeps.append(self.sweep(free, ordered * self.count(around), nodes, combines=False))
+        return sweeps
+
+    def seconds(self, teams: Teams) -> float:
+        machine, kernel = self.machine, self.kernel
+        along_points = teams.vector if teams.across and kernel.is_map else 1
+        threads = math.ceil(self.points / along_points / teams.turns / teams.points) * teams.threads
+        issued = alone = 0.0
+        for sweep in self.sweeps:
+            vector = along_points if teams.across and kernel.is_map else teams.vector if sweep.items > 1 else 1
+            turns = math.ceil(sweep.items / teams.size / (vector // along_points)) * sweep.repeats * teams.turns
+            lines = 0.0  # that one warp's accesses touch in a turn
+            for size, by_item, by_point in sweep.steps:
+                near, far = (by_point, by_item) if teams.across or teams.size == 1 else (by_item, by_point)
+                together = min(teams.points if teams.across or teams.size == 1 else teams.size, 32)
+                packed = (by_point if along_points > 1 else by_item) in (0, 1)
+                spread = min(together, max(1, (128 if near is None else near) * size * vector * together / 128))
+                lines += spread * (1 if far == 0 else 32 / together) * (1 if packed else vector)
+            work = turns * sweep.instructions * vector
+            combining = sweep.combines * math.log2(teams.size) * along_points
+            issued += max((work + 2 * combining + 10) / 4, turns * lines)
+            waits = math.ceil(turns / _LOADS_IN_FLIGHT) * _MEMORY_LATENCY * (0.5 if sweep.steps else 0)
+            alone += 2 * work + waits + _SHUFFLE * combining + 2 * _BARRIER * (teams.size > 32)
+        needed = evaluate(block_local_bytes(kernel, teams), self.sizes)
+        resident = max(min(_THREADS_A_CORE // teams.threads, machine.block_memory_bytes // max(needed, 1), 32), 1)
+        each = math.ceil(threads / teams.threads / machine.cores)
+        cycles = math.hypot(each * teams.threads / 32 * issued, math.ceil(each / resident) * alone)
+        return cycles * (4 if needed > machine.block_memory_bytes else 1) / machine.clock
