@@ -24,6 +24,7 @@ from workbench.frontends.numpy.closures import adapted
 from workbench.frontends.numpy.recorder import active
 from workbench.frontends.numpy.source import NeedsValue, located, refusal_behind
 from workbench.ir import Graph
+from workbench.ir.arrays import is_on_gpu
 from workbench.workspace import Workspace
 
 _LITERALS = (type(None), bool, int, float, str)
@@ -58,6 +59,8 @@ class _Attempt:
 
     def argument(self, path: str, value: Any) -> tuple[Slot, Any]:
         """How it is passed, and what the function is given in its place."""
+        if is_on_gpu(value) and isinstance(value.dtype, np.dtype):
+            value = np.zeros(value.shape, value.dtype)  # tracing needs no elements
         is_array = type(value) in ARRAY_TYPES
         if is_array or ((type(value) is float or isinstance(value, np.floating)) and path not in self.fixed):
             form = "array" if is_array else "number" if type(value) is float else "scalar"

@@ -369,11 +369,11 @@ class Workspace:
 
     def tune(self, feed: Arguments | None = None, *, seconds: float = 30, threads: int | None = None) -> Diff:
         """Search for faster schedules by measuring, for about this long. What it finds is cached, and is a new step."""
-        base, steps = self.history.current, list[Step]()
-        self._program(base.graph, "cpu", threads)  # refuses a wrong number of threads
-        setting, feed = self._setting_on(threads), self._feed_or_example(feed, base.graph)
-        for found in tune_schedules(base.graph, setting, feed, seconds, lambda g: TARGETS["cpu"](g, setting, threads)):
-            steps.append(Step.taken(found, steps[-1].graph if steps else base.graph, self.setting, "cpu"))
+        base, steps, target = self.history.current, list[Step](), "gpu" if isinstance(self.machine, Gpu) else "cpu"
+        self._program(base.graph, target, threads)  # refuses a wrong number of threads
+        setting, feed = self._setting_on(threads, target), self._feed_or_example(feed, base.graph)
+        for found in tune_schedules(base.graph, setting, feed, seconds, lambda g: TARGETS[target](g, setting, threads)):
+            steps.append(Step.taken(found, steps[-1].graph if steps else base.graph, self.setting, target))
         return self._commit(base, steps, "Tune")
 
     def cutout(

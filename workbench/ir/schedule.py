@@ -72,6 +72,9 @@ class Teams:
     A team shares each stage's own axes and its reductions, and moves up to `vector` elements with one instruction.
     If `across`, neighbouring threads and a map's vectors run along the points instead. Alone, a thread of a map
     takes so many `turns`, whose loads are in flight together.
+
+    With several `blocks`, they are all one team for all points, and each stage is a launch of its own. That is for
+    few points with long stages, as in a scatter or a sort. Updates that combine are then atomic, in any order.
     """
 
     size: int = 1
@@ -79,6 +82,7 @@ class Teams:
     vector: int = 4
     across: bool = False
     turns: int = 1
+    blocks: int = 1
 
     @property
     def threads(self) -> int:
@@ -88,10 +92,14 @@ class Teams:
     def fault(self) -> str | None:
         sizes = _POWERS_OF_TWO if self.across else sorted({*_POWERS_OF_TWO, *range(32, 1025, 32)})
         wrong = _one_of(self, size=sizes, points=_POWERS_OF_TWO, vector=(1, 2, 4, 8, 16), turns=(1, 2, 4, 8))
+        if type(self.blocks) is not int or not 1 <= self.blocks <= 4096 or (self.blocks > 1 and self.points != 1):
+            return f"a team spans 1 to 4096 blocks, and if several, points must be 1; not {self.blocks!r}"
         return wrong or (None if 32 <= self.threads <= 1024 else f"a block has 32 to 1024 threads, not {self.threads}")
 
     @property
     def summary(self) -> str:
+        if self.blocks > 1:
+            return f"a launch of {self.blocks} blocks of {self.size} threads for each stage, vectors of {self.vector}"
         teams = f"teams of {self.size} threads" if self.size > 1 else "single threads"
         vectors = f"vectors of {self.vector} {'across' if self.across else 'within'} points"
         return f"blocks of {self.points} {teams}, {vectors}" + f", {self.turns} turns" * (self.turns > 1)

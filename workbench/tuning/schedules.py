@@ -1,4 +1,4 @@
-"""A measured search over schedules, on each kernel cut out of the graph with its real inputs."""
+"""A measured search over schedules or mappings, on each kernel cut out of the graph with its real inputs."""
 
 import json
 import time
@@ -8,19 +8,21 @@ from numbers import Real
 
 import numpy as np
 
-from workbench.analysis.machine import Setting
+from workbench.analysis.gpu.planner import candidates, mapping_for
+from workbench.analysis.machine import Gpu, Setting
 from workbench.analysis.planner import Planner, schedule_cycles, schedule_for
 from workbench.backends import cache
 from workbench.backends.cpu.toolchain import toolchain
 from workbench.backends.profile import profile
 from workbench.backends.program import Feed, Program
 from workbench.errors import InputError
-from workbench.ir import Graph, Kernel, Layout, Nest, Node, Schedule
-from workbench.transforms import Draft, Repeated, SetSchedule
+from workbench.ir import Graph, Kernel, Layout, Nest, Node, Schedule, Teams, Tiles
+from workbench.transforms import Draft, MapThreads, Repeated, SetSchedule
 from workbench.tuning.cutout import cut_out
 
 _LEAST_GAIN = 0.03  # below this, a difference between two measurements is noise
 _LEAST_SHARE = 0.01  # of the whole run, for a kernel to be worth tuning
+_MAPPINGS_TRIED = 16
 _TRIAL_SECONDS = 0.04
 _PLAUSIBLE = 3.0  # other vector axes are tried unless they are predicted to be this many times slower
 
@@ -68,29 +70,33 @@ def seconds_of(programs: Sequence[Program], names: set[str], feed: Feed, setting
     return [sum(each.seconds for each in result.kernels if each.name in names) for result in measured]
 
 
-class Climb:
+class Climb[Way]:
     """The search for all the nodes that share one kernel. Run together, they stream their weights as in the model."""
 
     def __init__(self, graph: Graph, nodes: list[Node], setting: Setting, compile_: Compile) -> None:
         self.graph, self.nodes, self.setting, self.compile = graph, nodes, setting, compile_
-        self.kernel, self.layouts = replace(nodes[0].kernel, schedule=None), graph.layouts(nodes[0])
-        self.first = schedule_for(nodes[0].kernel, self.layouts, setting)
+        self.kernel, self.layouts = replace(nodes[0].kernel, schedule=None, mapping=None), graph.layouts(nodes[0])
+        self.best, hardware = self.start()
         operands = [buffer.type for buffer in self.kernel.inputs + self.kernel.outputs]
         sizes = sorted((symbol.name, setting.sizes[symbol.name]) for symbol in self.kernel.symbols)
-        self.key = toolchain().key(
-            f"tuned {self.kernel} {operands} {self.layouts} {self.first} {sizes} {setting.machine.cores}"
-        )
+        self.key = cache.digest(hardware, f"tuned {self.kernel} {operands} {self.layouts} {self.best} {sizes}")
         found = cache.find(self.key)
         self.moves, self.settled = json.loads(found.read_text() if found else "[[], false]")
-        self.best = replace(self.first, in_place=None)  # a cutout's operands are its caller's
         for move in self.moves:
             self.best = self.neighbours().get(move, self.best)
 
-    def neighbours(self) -> dict[str, Schedule]:
-        return neighbours(self.kernel, self.layouts, self.best, self.setting)
+    def start(self) -> tuple[Way, str]:
+        """How the kernel runs now, and a text that tells this hardware from other."""
+        raise NotImplementedError
 
-    def step(self, schedule: Schedule) -> Repeated:
-        return Repeated(tuple(SetSchedule(node.name, schedule) for node in self.nodes))
+    def neighbours(self) -> dict[str, Way]:
+        raise NotImplementedError
+
+    def step(self, way: Way) -> Repeated:
+        raise NotImplementedError
+
+    def result(self) -> Repeated:
+        return self.step(self.best)
 
     def trials(self, feed: Feed, seconds: float) -> Iterator[None]:
         """Take each move that measures faster twice, until none does. It pauses before each trial."""
@@ -98,22 +104,51 @@ class Climb:
             return
         part, inputs, _ = cut_out(self.graph, self.nodes, feed, self.compile)
         names, runs = {node.name for node in self.nodes}, int(np.clip(_TRIAL_SECONDS / max(seconds, 1e-9), 3, 200))
-        best, seen = self.compile(self.step(self.best).apply(part, self.setting)), {self.best}
-        while untried := [(move, schedule) for move, schedule in self.neighbours().items() if schedule not in seen]:
+        start = self.step(self.best)
+        best = self.compile(start.apply(part, self.setting) if start.applies(Draft(part, self.setting)) else part)
+        seen = {self.best}
+        while untried := [(move, way) for move, way in self.neighbours().items() if way not in seen]:
             yield
-            move, schedule = untried[0]
-            seen.add(schedule)
-            if self.step(schedule).applies(Draft(part, self.setting)):
-                rival = self.compile(self.step(schedule).apply(part, self.setting))
+            move, way = untried[0]
+            seen.add(way)
+            if self.step(way).applies(Draft(part, self.setting)):
+                rival = self.compile(self.step(way).apply(part, self.setting))
                 timings = (seconds_of([best, rival], names, inputs, self.setting, runs) for _ in range(2))
                 if all(new < (1 - _LEAST_GAIN) * old for old, new in timings):
-                    best, self.best, self.moves = rival, schedule, [*self.moves, move]
+                    best, self.best, self.moves = rival, way, [*self.moves, move]
                     self.remember()
         self.settled = True
         self.remember()
 
     def remember(self) -> None:
         cache.publish([self.key], json.dumps([self.moves, self.settled]).encode(), ".json")
+
+
+class ScheduleClimb(Climb[Schedule]):
+    def start(self) -> tuple[Schedule, str]:
+        self.first = schedule_for(self.nodes[0].kernel, self.layouts, self.setting)
+        hardware = toolchain().key(str(self.setting.machine.cores))
+        return replace(self.first, in_place=None), hardware  # a cutout's operands are its caller's
+
+    def neighbours(self) -> dict[str, Schedule]:
+        return neighbours(self.kernel, self.layouts, self.best, self.setting)
+
+    def step(self, way: Schedule) -> Repeated:
+        return Repeated(tuple(SetSchedule(node.name, way) for node in self.nodes))
+
+    def result(self) -> Repeated:
+        return self.step(replace(self.best, in_place=self.first.in_place))
+
+
+class MappingClimb(Climb[Teams | Tiles]):
+    def start(self) -> tuple[Teams | Tiles, str]:
+        return mapping_for(self.nodes[0].kernel, self.layouts, self.setting), repr(self.setting.machine)
+
+    def neighbours(self) -> dict[str, Teams | Tiles]:
+        return {repr(each): each for each in candidates(self.kernel, self.layouts, self.setting)[:_MAPPINGS_TRIED]}
+
+    def step(self, way: Teams | Tiles) -> Repeated:
+        return Repeated(tuple(MapThreads(node.name, way) for node in self.nodes))
 
 
 def tune_schedules(graph: Graph, setting: Setting, feed: Feed, seconds: float, compile_: Compile) -> list[Repeated]:
@@ -138,11 +173,13 @@ def tune_schedules(graph: Graph, setting: Setting, feed: Feed, seconds: float, c
         for place, (share, nodes) in enumerate(shares):
             left = start + seconds - time.monotonic()
             deadline = time.monotonic() + left * share / sum(later for later, _ in shares[place:])
-            climb = Climb(graph, nodes, setting, compile_)
+            climb = (MappingClimb if isinstance(setting.machine, Gpu) else ScheduleClimb)(
+                graph, nodes, setting, compile_
+            )
             for _ in climb.trials(feed, share) if left > 0 else ():
                 bar.update(min(time.monotonic() - start, seconds) - bar.n)
                 if time.monotonic() > deadline:
                     break
             if climb.moves:
-                steps.append(climb.step(replace(climb.best, in_place=climb.first.in_place)))
+                steps.append(climb.result())
     return steps

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 from workbench.analysis.addressing import digits_of, stride
 from workbench.ir import Axis, Int, Kernel, Layout, Scalar, Stage
-from workbench.ir.integers import product
+from workbench.ir.integers import ceil_div, product
 from workbench.ir.integers import substitute as substitute_integer
-from workbench.ir.kernel import loop_over
+from workbench.ir.kernel import loop_over, real_axes
 from workbench.ir.scalar import loads
 from workbench.ir.simplify import substitute
+
+_PATCH = 16
 
 
 def lanes_of(lane: Int) -> int:
@@ -76,9 +78,14 @@ def in_memory_order(kernel: Kernel, layouts: tuple[Layout, ...]) -> list[Axis]:
     return list(dict.fromkeys(axis for d in order for axis in kernel.axes if axis in result.index[d].axes))
 
 
-def independent_axes(stage: Stage) -> list[Axis]:
+def is_atomic(stage: Stage) -> bool:
+    """Whether a stage only combines into memory, in types that have atomic instructions."""
+    return all(s.combine and not s.running and s.buffer.dtype.itemsize >= 4 for s in stage.stores)
+
+
+def independent_axes(stage: Stage, *, atomics: bool = False) -> list[Axis]:
     """Those of a stage's own axes along which no two points touch the same element, so that threads can share them."""
-    if not stage.sequential:
+    if not stage.sequential or (atomics and is_atomic(stage)):
         return list(stage.axes)
     scanned = {store.running for store in stage.stores}
     buffers = [store.buffer for store in stage.stores]
@@ -88,3 +95,19 @@ def independent_axes(stage: Stage) -> list[Axis]:
 
     apart = len(set(buffers)) == len(buffers)
     return [axis for axis in stage.axes if apart and axis not in scanned and separates(axis)]
+
+
+def in_patches(order: Sequence[Axis], stage: Stage) -> tuple[list[Axis], dict[Axis, Int]]:
+    """The axes of a map, cut so that a warp covers a patch if it transposes: it then uses all that it fetches."""
+    long = [axis for axis in order if not isinstance(axis.extent, int) or axis.extent >= _PATCH]
+    if not long or long[-1] is not order[-1] or stage.bound_axes:
+        return list(order), {}
+    strided = [load for load in stage.loads if first_step(load, order[-1]) not in (0, 1, -1, 2, None)]
+    other = next((axis for axis in reversed(long) if any(first_step(load, axis) == 1 for load in strided)), None)
+    if other is None:
+        return list(order), {}
+    lengths = {other: _PATCH // 2, order[-1]: _PATCH}
+    patches = {axis: loop_over(f"({axis.name} patch)", ceil_div(axis.extent, n)) for axis, n in lengths.items()}
+    within = {axis: Axis(f"({axis.name} in patch)", n) for axis, n in lengths.items()}
+    axes = real_axes([*(patches.get(axis, axis) for axis in order), *within.values()])
+    return list(axes), {axis: n * patches[axis] + within[axis] for axis, n in lengths.items()}

@@ -50,13 +50,15 @@ def _tilings(found: TiledKernel, setting: Setting) -> Iterator[Tiles]:
     return itertools.starmap(Tiles, shapes)
 
 
-def _teamings(kernel: Kernel) -> Iterator[Teams]:
+def _teamings(kernel: Kernel, machine: Gpu) -> Iterator[Teams]:
     narrowest = min(buffer.dtype.itemsize for buffer in kernel.inputs + kernel.outputs)
     vector = max(2, min(16 // narrowest, 8))
     if kernel.is_map and not kernel.stages[0].bound_axes:
         yield from (Teams(1, 256, vector, True, turns) for turns in (1, 2, 4))
         yield Teams(1, 256, 1, True, 4)
         return
+    if not kernel.is_map:
+        yield from (Teams(256, 1, vector, blocks=each * machine.cores) for each in (1, 4))
     for size in _TEAM_SIZES:
         yield Teams(size, max(1, 1 << int(math.log2(max(128 // size, 1)))), vector)
         if size & (size - 1) == 0 and size <= 128:
@@ -73,7 +75,7 @@ def candidates(kernel: Kernel, layouts: tuple[Layout, ...], setting: Setting) ->
         tilings = _tilings(found, setting)
         options += [each for each in tilings if not mapping_fault(kernel, layouts, each, gpu_of(setting))]
     if not options or min(extents) < _WORTH_TILING:
-        options += _teamings(kernel)
+        options += _teamings(kernel, gpu_of(setting))
     return sorted(options, key=lambda mapping: mapping_seconds(kernel, layouts, mapping, setting))
 
 

@@ -13,6 +13,8 @@ _SMALL_LOCAL = 32  # elements that a thread alone keeps in registers
 
 def private_locals(kernel: Kernel, teams: Teams) -> list[Buffer]:
     """Those of which each thread has a copy of its own."""
+    if teams.blocks > 1:
+        return []
     if teams.size == 1:
         return [each for each in kernel.locals if isinstance(each.type.size, int) and each.type.size <= _SMALL_LOCAL]
     shared = {store.buffer for stage in kernel.stages if stage.axes for store in stage.stores}

@@ -70,7 +70,8 @@ class TeamTimer:
         self.kernel, self.sizes, self.machine = kernel, sizes, machine
         order = in_memory_order(kernel, layouts)
         self.points, self.fastest = self.count(order), self.last_real(order)
-        self.sweeps = [sweep for pair in zip(stages, kernel.stages, strict=True) for sweep in self.sweeps_of(*pair)]
+        self.stages = list(zip(stages, kernel.stages, strict=True))
+        self.sweeps = [sweep for pair in self.stages for sweep in self.sweeps_of(*pair)]
 
     def count(self, axes: Sequence[Axis]) -> int:
         return evaluate(product(axis.extent for axis in axes), self.sizes)
@@ -105,7 +106,19 @@ class TeamTimer:
                 sweeps.append(self.sweep(free, ordered * self.count(around), nodes, combines=False))
         return sweeps
 
+    def phase_seconds(self, stage: Stage, original: Stage, teams: Teams) -> float:
+        """Of a stage that has a launch to itself, in which each thread runs its reductions alone."""
+        machine, free = self.machine, independent_axes(original, atomics=True)
+        items, ordered = self.points * self.count(free), self.count([a for a in stage.axes if a not in free])
+        repeats = ordered * max((self.count(around) for _, around in stage.scopes), default=1)
+        turns = math.ceil(items / (teams.size * teams.blocks)) * repeats
+        moved = items * repeats * sum(each.dtype.itemsize for each in [*stage.loads, *(s.value for s in stage.stores)])
+        alone = turns * (2 * _instructions(stage.body) + _MEMORY_LATENCY / _LOADS_IN_FLIGHT) + _MEMORY_LATENCY
+        return machine.kernel_seconds + max(alone / machine.clock, 2 * moved / machine.memory_bytes_per_second)
+
     def seconds(self, teams: Teams) -> float:
+        if teams.blocks > 1:
+            return sum(self.phase_seconds(*pair, teams) for pair in self.stages)
         machine, kernel = self.machine, self.kernel
         along_points = teams.vector if teams.across and kernel.is_map else 1
         threads = math.ceil(self.points / along_points / teams.turns / teams.points) * teams.threads

@@ -8,6 +8,7 @@ from workbench.analysis.gpu.planner import gpu_of, mapping_for
 from workbench.analysis.machine import Gpu, Setting
 from workbench.backends.code import heading, packaged_source
 from workbench.backends.gpu.function import KernelCode, unit
+from workbench.backends.gpu.phases import PhasedFunction
 from workbench.backends.gpu.teams import TeamFunction
 from workbench.backends.gpu.tiles import AttentionFunction, ProductFunction
 from workbench.errors import CompileError
@@ -23,6 +24,8 @@ def emit(
     machine: Gpu,
     spilled: bool,
 ) -> KernelCode:
+    if isinstance(mapping, Teams) and mapping.blocks > 1:
+        return PhasedFunction(kernel, layouts, constants, mapping).function()
     if isinstance(mapping, Teams):
         return TeamFunction(kernel, layouts, constants, mapping, spilled=spilled).function()
     found = tiled_form(kernel, layouts)

@@ -41,13 +41,14 @@ class KernelCode:
     helpers: tuple[str, ...]
     text: str
     symbols: tuple[Symbol, ...]
-    extras: tuple[str, ...]  # of "scratch", "fault" and "node"
+    extras: tuple[str, ...]  # of "scratch", "fault", "node" and "phase"
     indices: frozenset[Int]
     blocks: Int
     threads: int
     cluster: int
     shared_bytes: Int
     scratch_bytes: Int
+    phases: int  # launches, one after another
 
     @cached_property
     def _hash(self) -> int:
@@ -84,7 +85,7 @@ class Function:
         self.constants = {buffer.name for buffer, fixed in zip(kernel.inputs, constants, strict=True) if fixed}
         self.symbols = tuple(sorted(kernel.symbols, key=lambda symbol: symbol.name))
         self.extras = ["fault", "node"] * any(node.op == "checked" for node in kernel.body)
-        for name in ("Team", "node"):
+        for name in ("Team", "node", "phase"):
             self.code.name(name)
         self.names = {b.name: self.code.name(b.name) for b in kernel.inputs + kernel.outputs + kernel.locals}
         self.out.names.update({symbol: self.code.name(symbol.name) for symbol in self.symbols})
@@ -105,7 +106,7 @@ class Function:
             for b in kernel.inputs + kernel.outputs
         ]
         parameters += [f"const idx {self.out.names[symbol]}" for symbol in self.symbols]
-        kinds = {"scratch": "char *", "fault": "u64 *", "node": "const i64 "}
+        kinds = {"scratch": "char *", "fault": "u64 *", "node": "const i64 ", "phase": "const i64 "}
         parameters += [kinds[extra] + extra for extra in self.extras]
         self.code.line(f"KERNEL({threads}, {resident}) {f'CLUSTER({cluster}) ' * (cluster > 1)}{NAME}(")
         for place, parameter in enumerate(parameters, 1):
@@ -113,7 +114,7 @@ class Function:
         with self.out.block():
             yield
 
-    def finished(self, blocks: Int, shared_bytes: Int, scratch_bytes: Int = 0) -> KernelCode:
+    def finished(self, blocks: Int, shared_bytes: Int, scratch_bytes: Int = 0, phases: int = 1) -> KernelCode:
         out = self.out
         return KernelCode(
             self.headers,
@@ -127,4 +128,5 @@ class Function:
             self.cluster,
             shared_bytes,
             scratch_bytes,
+            phases,
         )

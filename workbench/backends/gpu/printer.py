@@ -123,6 +123,9 @@ class CudaPrinter(ScalarPrinter):
 
     # Loops and packs
 
+    def all_below(self, limits: Iterable[tuple[Int, Int]]) -> str:
+        return " && ".join(f"{self.integer(each)} < {self.integer(limit)}" for each, limit in limits)
+
     def when(self, condition: str) -> AbstractContextManager[object]:
         return self.block(f"if ({condition})") if condition else nullcontext()
 
@@ -286,8 +289,20 @@ class CudaPrinter(ScalarPrinter):
                 self._copy(result, total, lane, "=")
         if crew.size > 1:
             with self.lanes(lane, ()) as at:
-                kind, place = c_type(node.dtype), f"{result}.at[{at}]"
-                with self.block(f"{place} = Team::combine({place}, []({kind} left_, {kind} right_) INLINED", ");"):
-                    operands = (self.named(name, node.dtype) for name in ("left_", "right_"))
-                    self.code.line(f"return {self.value(apply(combiner, *operands))};")
+                self.call_with_combiner(f"{result}.at[{at}] = Team::combine({result}.at[{at}]", combiner, node.dtype)
         return result
+
+    def call_with_combiner(self, call: str, combiner: str, dtype: DType) -> None:
+        """Finish a call whose last argument is a function of two values."""
+        with self.block(f"{call}, []({c_type(dtype)} left_, {c_type(dtype)} right_) INLINED", ");"):
+            operands = (self.named(name, dtype) for name in ("left_", "right_"))
+            self.code.line(f"return {self.value(apply(combiner, *operands))};")
+
+    def combine_atomically(self, store: Store) -> None:
+        dtype, value = store.buffer.dtype, self.value(store.value)
+        place = f"{self.names[store.buffer]} + ({self.address(store.index[0])})"
+        if store.combine == "add":
+            kind = c_type(dtype) if is_float(dtype) else f"u{8 * dtype.itemsize}"
+            self.code.line(f"gpu::add_atomically(({kind} *)({place}), ({kind}){value});")
+        else:
+            self.call_with_combiner(f"gpu::update({place}, ({c_type(dtype)}){value}", store.combine or "", dtype)

@@ -106,12 +106,17 @@ class GpuSegment:
                 raise InputError(
                     f"{node.name} needs {blocks:,} blocks at these sizes, and a GPU takes {_MOST_BLOCKS:,}"
                 )
-            if blocks:
+            for phase in range(code.phases if blocks else 0):
                 operands = node.inputs + node.outputs
                 for position, value in enumerate(operands):
                     if value not in addresses:
                         plan.users.setdefault(value, []).append((len(plan.launches), position))
-                extras = {"scratch": scratch, "node": place, "fault": self.checks and device.address(self.fault)}
+                extras = {
+                    "scratch": scratch,
+                    "node": place,
+                    "phase": phase,
+                    "fault": self.checks and device.address(self.fault),
+                }
                 arguments = [addresses.get(value, 0) for value in operands]
                 arguments += [sizes[symbol.name] for symbol in code.symbols] + [extras[name] for name in code.extras]
                 shape = (blocks, code.threads, code.cluster, evaluate(code.shared_bytes, sizes))
@@ -172,9 +177,7 @@ class GpuSegment:
                 self.fault = None
                 raise InputError(f"{self.nodes[node - 1].name}: {out_of_range(*fault)}")
             if timeline is not None:
-                seconds = np.zeros(len(timeline))
-                seconds[[place + 1 for place in plan.places]] = replay.seconds()
-                timeline[:] = np.cumsum(seconds)
+                timeline[:] = np.cumsum(np.bincount(np.array(plan.places, int) + 1, replay.seconds(), len(timeline)))
         if to_host:
             return {name: device.download(array).view(graph.type(name).dtype) for name, array in outputs.items()}
         return outputs

@@ -33,6 +33,18 @@ INLINE i64 fail(u64 *fault, i64 node, i64 position, i64 extent) {
     return 0;
 }
 
+template <i32 bytes> struct Word { u32 bits; };
+template <> struct Word<8> { u64 bits; };
+
+/* Combines a value into memory that other threads update too. */
+template <class T, class Combiner> INLINE void update(T *place, T value, Combiner combined) {
+    typedef decltype(Word<sizeof(T)>::bits) Bits;
+    for (Bits seen = *(volatile Bits *)place;;) {
+        const Bits expected = seen, wanted = bits_as<Bits>(combined(bits_as<T>(seen), value));
+        if (wanted == expected || (seen = compare_and_swap((Bits *)place, expected, wanted)) == expected) return;
+    }
+}
+
 template <class T> INLINE T shuffle(T value, i32 distance) {
     if constexpr (sizeof(T) == 8) {
         const u64 bits = bits_as<u64>(value);

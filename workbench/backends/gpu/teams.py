@@ -1,16 +1,17 @@
 """Any kernel as CUDA: a team of threads for each point of its outer axes."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
 from workbench.analysis.addressing import address, addressed, relocate
-from workbench.analysis.gpu.access import collapsed, in_memory_order, independent_axes
+from workbench.analysis.gpu.access import collapsed, in_memory_order, in_patches, independent_axes
 from workbench.analysis.gpu.resources import block_local_bytes, combining_bytes, padded_size, private_locals
 from workbench.backends.gpu.function import Function, KernelCode
-from workbench.backends.gpu.printer import ALONE, Crew
+from workbench.backends.gpu.printer import ALONE, Crew, CudaPrinter
 from workbench.backends.printer import c_type
-from workbench.ir import ROW_MAJOR, Axis, Buffer, Int, Kernel, Layout, Scalar, Stage, Teams
+from workbench.ir import ROW_MAJOR, Axis, Buffer, Int, Kernel, Layout, Scalar, Stage, Teams, integers
 from workbench.ir.integers import ceil_div, minimum
 from workbench.ir.kernel import loop_over
 from workbench.ir.primitives import identity_of
@@ -18,6 +19,32 @@ from workbench.ir.scalar import apply, as_scalar, const
 from workbench.ir.simplify import simplify, substitute
 
 _SPILLING_BLOCKS = 256
+
+
+def spread(out: CudaPrinter, stage: Stage, free: list[Axis], crew: Crew, *, sequential: bool) -> None:
+    """The members share the `free` axes, and each runs the others in order."""
+    for node in stage.reductions:
+        if all(axis in out.names for axis in node.axes):
+            out.value(node)
+    roots = [root for store in stage.stores for root in (store.buffer.load(store.index), store.value)]
+    items = collapsed(free, roots, 1 if sequential else out.vector)
+    stores = Stage((), stage.stores).map(lambda root: substitute(root, items.digits)).stores
+    scanned = {store.running for store in stores}
+    ordered = sorted((axis for axis in stage.axes if axis not in free), key=scanned.__contains__)
+    with out.shared_loop(items.item, items.count, crew), ExitStack() as loops:
+        running = {}
+        for axis in ordered:
+            for store in (each for each in stores if each.running is axis and each.combine):
+                first = const(identity_of(store.combine or "", store.value.dtype), store.value.dtype)
+                running[store] = out.variable("running", first.dtype, out.value(first))
+            loops.enter_context(out.shared_loop(axis, axis.extent, ALONE))
+        for store, so_far in running.items():
+            out.code.line(f"{so_far.data} = {out.value(apply(store.combine or '', so_far, store.value))};")
+        plain = [replace(s, value=running[s], combine=None) if s in running else s for s in stores]
+        # One may combine with what the one before it wrote.
+        for together in [[store] for store in plain] if sequential else [plain]:
+            with out.block() if len(together) < len(plain) else nullcontext():
+                out.write(together, items.lane)
 
 
 class TeamFunction(Function):
@@ -35,15 +62,20 @@ class TeamFunction(Function):
 
         stages = addressed(kernel, layouts, ())
         self.is_map = len(stages) == 1 and not stages[0].axes
-        roots = [store.buffer.load(store.index) for store in stages[0].stores]
-        roots += [store.value for store in stages[0].stores]
+        order, cuts = in_memory_order(kernel, layouts), dict[Axis, Int]()
+        if self.is_map and teams.across and teams.size == 1:
+            order, cuts = in_patches(order, stages[0])
+        roots = [root for store in stages[0].stores for root in (store.buffer.load(store.index), store.value)]
         vector = teams.vector if teams.across and self.is_map else 1
-        self.points = collapsed(in_memory_order(kernel, layouts), roots, vector, "point")
+        vector = math.gcd(vector, *(axis.extent if isinstance(axis.extent, int) else 1 for axis in cuts))
+        self.points = collapsed(order, (substitute(root, cuts) for root in roots), vector, "point")
+        self.digits = self.points.digits | {a: integers.substitute(cut, self.points.digits) for a, cut in cuts.items()}
+        self.limits = [(integers.substitute(self.digits[axis], {self.points.lane: 0}), axis.extent) for axis in cuts]
         self.stages = [relocate(stage.map(self.at_point), self.place_local) for stage in stages]
         self.use(self.stages)
 
     def at_point(self, root: Scalar) -> Scalar:
-        return substitute(root, self.points.digits)
+        return substitute(root, self.digits)
 
     def place_local(self, buffer: Buffer, index: tuple[Scalar, ...]) -> tuple[Buffer, Scalar] | None:
         """Neighbouring threads use neighbouring banks, whether they are one team or `across` several."""
@@ -66,8 +98,9 @@ class TeamFunction(Function):
         def place() -> Iterator[None]:
             item = teams.points * (turns * block + turn) + self.slot
             out.define(self.points.item, item)
-            whole = count % (teams.points * turns) == 0
-            live = "" if whole else out.declare("live", "bool", f"{out.integer(item)} < {out.integer(count)}")
+            limits = [(item, count)] * bool(count % (teams.points * turns))
+            limits += [(each, limit) for each, limit in self.limits if not integers.is_within(each, limit)]
+            live = out.declare("live", "bool", out.all_below(limits)) if limits else ""
             self.crew = replace(self.crew, live=live if teams.size > 1 else "")
             with out.when(live if teams.size == 1 else ""):
                 yield
@@ -135,38 +168,10 @@ class TeamFunction(Function):
                     packs[node] = out.accumulate(node, lane, crew)
         with out.when(crew.live):
             if stage.axes:
-                return self.spread(stage, independent_axes(original), ordered_stores=original.sequential)
+                return spread(out, stage, independent_axes(original), crew, sequential=original.sequential)
             if own := [store for store in stage.stores if store.buffer.name in private]:
                 out.write(own)
             if others := [store for store in stage.stores if store not in own]:
                 with out.shared_loop(0, 1, crew):
                     out.write(others, lane, packs)
         return None
-
-    def spread(self, stage: Stage, free: list[Axis], *, ordered_stores: bool) -> None:
-        """The members share the axes along which the order does not matter, and run the others in order."""
-        out = self.out
-        for node in stage.reductions:
-            if all(axis in out.names for axis in node.axes):
-                out.value(node)
-        roots = [root for store in stage.stores for root in (store.buffer.load(store.index), store.value)]
-        items = collapsed(free, roots, 1 if ordered_stores else self.teams.vector)
-        stores = Stage((), stage.stores).map(lambda root: substitute(root, items.digits)).stores
-        scanned = {store.running for store in stores}
-        ordered = sorted((axis for axis in stage.axes if axis not in free), key=scanned.__contains__)
-        with out.shared_loop(items.item, items.count, self.crew), ExitStack() as loops:
-            running = {}
-            for axis in ordered:
-                for store in (each for each in stores if each.running is axis and each.combine):
-                    first = const(identity_of(store.combine or "", store.value.dtype), store.value.dtype)
-                    running[store] = out.variable("running", first.dtype, out.value(first))
-                loops.enter_context(out.shared_loop(axis, axis.extent, ALONE))
-            for store, so_far in running.items():
-                self.code.line(f"{so_far.data} = {out.value(apply(store.combine or '', so_far, store.value))};")
-            plain = [replace(s, value=running[s], combine=None) if s in running else s for s in stores]
-            if not ordered_stores:
-                out.write(plain, items.lane)
-            else:
-                for store in plain:  # one may combine with what the one before it wrote
-                    with out.block() if len(plain) > 1 else nullcontext():
-                        out.write([store])

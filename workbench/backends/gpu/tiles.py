@@ -150,7 +150,7 @@ class TileFunction(Function):
             out.define(found.rows, tiles.rows * self.row_tile + share * rank + row)
             limits = [(item, items)] * bool(items % tiles.threads) + [(column, extent)] * bool(extent % width)
             limits += [(found.rows, found.rows.extent)] * bool(found.rows.extent % tiles.rows)
-            with out.when(" && ".join(f"{out.integer(each)} < {out.integer(limit)}" for each, limit in limits)):
+            with out.when(out.all_below(limits)):
                 yield
 
         out.names[sums] = out.declare("sums", "f32 *const", "(const f32 *)gpu::shared()")
