@@ -30,6 +30,9 @@ class DeviceArray:
     def __array__(self, *args, **kwargs):
         raise TypeError("Implicit conversion to a NumPy array is not allowed")
 
+    def __array_function__(self, function, types, args, kwargs):
+        return function(*map(_stored, args)) if function is np.may_share_memory else NotImplemented
+
     def __dlpack_device__(self):
         return 2, 0
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-
 from emulation.arrays import DeviceArray
+
 from workbench.analysis.machine import stock_machine
 from workbench.backends import cache as disk
 from workbench.backends.cpu.toolchain import toolchain
