@@ -1,5 +1,7 @@
 """The errors that a user can cause."""
 
+from collections.abc import Callable
+
 
 class WorkbenchError(Exception):
     """The base of every error that a user can cause."""
@@ -23,6 +25,14 @@ class UnmetRequirement(InputError):
 
 class NotApplicable(WorkbenchError):
     """A transformation refuses; the message says why."""
+
+    def __init__(self, message: str = "", hint: Callable[[], str] = str) -> None:
+        super().__init__(message)
+        # Passes catch refusals by the thousand, so an ending that is dear to work out waits until it is read.
+        self._hint = hint
+
+    def __str__(self) -> str:
+        return super().__str__() + self._hint()
 
 
 class InvalidGraph(WorkbenchError):

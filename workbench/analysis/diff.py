@@ -1,5 +1,6 @@
 """What changed between two versions of a graph."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,24 +13,20 @@ def _alike(old: Node, new: Node) -> bool:
     return (old.op, old.inputs, old.outputs) == (new.op, new.inputs, new.outputs)
 
 
-def _changed_values(before: GraphView, after: GraphView) -> set[str]:
-    """Those with another type, layout or weight."""
-    values, constants = before.values, before.constants
-    changed = {name for name, new in after.values.items() if (old := values.get(name)) is not new and old != new}
-    changed.update(name for name, new in after.constants.items() if constants.get(name) is not new)
-    return changed | (constants.keys() - after.constants.keys())
+def _differing(before: Mapping[str, object], after: Mapping[str, object]) -> set[str]:
+    """Versions share nearly all their entries, and `^` passes over those without running any Python."""
+    return {name for name, _ in before.items() ^ after.items()}
 
 
 def changed_nodes(before: GraphView, after: GraphView) -> tuple[list[Node], list[Node]]:
     """The nodes of each version that the other does not have as they are, layouts and weights included."""
-    nodes, changed = before.nodes, _changed_values(before, after)
-    kept = {
-        name
-        for name, new in after.nodes.items()
-        if ((old := nodes.get(name)) is new or (old is not None and _alike(old, new)))
-        and (not changed or changed.isdisjoint(new.inputs + new.outputs))
+    old, new = before.nodes, after.nodes
+    names = {
+        name for name in _differing(old, new) if not (name in old and name in new and _alike(old[name], new[name]))
     }
-    gone, added = ([node for name, node in graph.nodes.items() if name not in kept] for graph in (before, after))
+    for value in _differing(before.values, after.values) | _differing(before.constants, after.constants):
+        names.update(node.name for node in (after.producer(value), *after.readers(value)) if node)
+    gone, added = ([nodes[name] for name in filter(names.__contains__, nodes)] for nodes in (old, new))
     return gone, added
 
 

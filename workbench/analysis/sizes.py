@@ -19,13 +19,8 @@ def _is_batch(graph: Graph, symbol: Symbol) -> bool:
     return leads or "batch" in symbol.name.lower()
 
 
-def _holds(requirement: Requirement, sizes: Sizes) -> bool:
-    left, right = evaluate(requirement.left, sizes), evaluate(requirement.right, sizes)
-    return left == right if requirement.relation == "==" else left <= right
-
-
 def _unmet(requirements: Iterable[Requirement], sizes: Sizes) -> list[Requirement]:
-    return [each for each in requirements if not _holds(each, sizes)]
+    return [each for each in requirements if not each.holds(sizes)]
 
 
 def _repaired(requirements: list[Requirement], sizes: dict[str, int], free: list[Symbol]) -> dict[str, int] | None:
@@ -37,7 +32,7 @@ def _repaired(requirements: list[Requirement], sizes: dict[str, int], free: list
             kept = [wanted, *(each for each in requirements if symbol in each.symbols and each not in unmet)]
             for value in (*_DEFAULTS, *sides, *_SEARCHED):
                 changed = {**sizes, symbol.name: value}
-                if all(_holds(each, changed) for each in kept):
+                if all(each.holds(changed) for each in kept):
                     return changed
     return None
 

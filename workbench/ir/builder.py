@@ -1,6 +1,7 @@
 """Building a graph, or a new version of one."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from workbench.errors import InvalidGraph
@@ -29,7 +30,7 @@ class GraphBuilder(GraphView):
     defaults: dict[str, Constant]
     binders: dict[Symbol, str]
     _producers: dict[str, str]
-    _readers: dict[str, dict[str, None]]
+    _readers: dict[str, Mapping[str, None]]
 
     def __init__(self, graph: Graph = EMPTY) -> None:
         self.inputs, self.outputs = list(graph.inputs), list(graph.outputs)
@@ -42,8 +43,8 @@ class GraphBuilder(GraphView):
         self._source = graph
         self._symbol_names: set[str] = set()  # shared with nested builders, so that no body hides an outer size
         self._producers = dict(graph._producers)
-        self._readers = {value: dict(readers) for value, readers in graph._readers.items()}
-        self._places = {name: place for place, name in enumerate(graph.nodes)}
+        self._readers = dict(graph._readers)  # each value's are shared with the graph until they are edited
+        self._places = dict(graph._places)
         self._suffixes: dict[tuple[bool, str], int] = {}
         self.reserved: set[str] = set()  # value names that `fresh_value` must not hand out
         self.origins: tuple[Origin, ...] = ()  # given to new nodes that name none
@@ -132,11 +133,21 @@ class GraphBuilder(GraphView):
             named.append(value)
         return self._link(Node(name, op, tuple(inputs), tuple(named), kernel, label, origins or self.origins))
 
+    def added_since(self, count: int) -> list[Node]:
+        """The nodes that were added after the graph had `count`, if none was removed meanwhile."""
+        return list(itertools.islice(reversed(self.nodes.values()), len(self.nodes) - count))[::-1]
+
+    def _own_readers(self, value: str) -> dict[str, None]:
+        if (readers := self._readers.get(value)) is self._source._readers.get(value):
+            readers = self._readers[value] = dict(readers or {})
+        assert isinstance(readers, dict)
+        return readers
+
     def _link(self, node: Node) -> Node:
         self.nodes[node.name] = node
         self._places.setdefault(node.name, len(self._places))
         for value in node.inputs:
-            self._readers.setdefault(value, {})[node.name] = None
+            self._own_readers(value)[node.name] = None
         self._producers.update(dict.fromkeys(node.outputs, node.name))
         self.binders.update(dict.fromkeys(node.binds, node.name))
         return node
@@ -145,7 +156,7 @@ class GraphBuilder(GraphView):
         """Take a node out. Its outputs stay declared, for whatever produces them next."""
         node = self.nodes.pop(node.name)
         for value in node.inputs:
-            self._readers[value].pop(node.name, None)
+            self._own_readers(value).pop(node.name, None)
         for value in node.outputs:
             del self._producers[value]
         for symbol in node.binds:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from workbench.errors import NotApplicable, UnmetRequirement
@@ -69,8 +69,8 @@ def close_match(name: str, known: Any) -> str:
 
 def check_requirements(requirements: Iterable[Requirement], sizes: Sizes) -> None:
     for each in requirements:
-        left, right = evaluate(each.left, sizes), evaluate(each.right, sizes)
-        if left > right or (each.relation == "==" and left != right):
+        if not each.holds(sizes):
+            left, right = evaluate(each.left, sizes), evaluate(each.right, sizes)
             given = ", ".join(sorted(f"{symbol} = {sizes[symbol.name]}" for symbol in each.symbols))
             raise UnmetRequirement(
                 f"{each.reason}: it needs {each.left} {each.relation} {each.right}, "
@@ -95,7 +95,7 @@ class GraphView:
 
     def __getitem__(self, name: str) -> Node:
         if name not in self.nodes:
-            raise NotApplicable(f"there is no node {name!r}{close_match(name, self.nodes)}")
+            raise NotApplicable(f"there is no node {name!r}", partial(close_match, name, self.nodes))
         return self.nodes[name]
 
     def producer(self, value: str) -> Node | None:
@@ -170,6 +170,10 @@ class Graph(GraphView):
             for value in node.inputs:
                 readers.setdefault(value, {})[node.name] = None
         return readers
+
+    @cached_property
+    def _places(self) -> Mapping[str, int]:
+        return {name: place for place, name in enumerate(self.nodes)}
 
     @cached_property
     def binders(self) -> Mapping[Symbol, str]:  # type: ignore[override]

@@ -142,6 +142,10 @@ class Requirement:
     def proved(self) -> bool:
         return self.left == self.right if self.relation == "==" else integers.is_nonnegative(self.right - self.left)
 
+    def holds(self, sizes: integers.Sizes) -> bool:
+        left, right = integers.evaluate(self.left, sizes), integers.evaluate(self.right, sizes)
+        return left == right if self.relation == "==" else left <= right
+
     @property
     def symbols(self) -> frozenset[Symbol]:
         return symbols_of(self.left) | symbols_of(self.right)

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from workbench.analysis.machine import Setting
 from workbench.errors import NotApplicable
@@ -12,6 +13,10 @@ from workbench.ir.graph import close_match
 from workbench.ops import Copy, Tensor
 
 _RANK_GAP = 1 << 20
+
+
+def _ranked(names: Iterable[str]) -> dict[str, int]:
+    return dict(zip(names, itertools.count(0, _RANK_GAP)))
 
 
 class Draft(GraphBuilder):
@@ -32,7 +37,7 @@ class Draft(GraphBuilder):
 
     def tensor(self, value: str) -> Tensor:
         if value not in self.values:
-            raise NotApplicable(f"there is no value {value!r}{close_match(value, self.values)}")
+            raise NotApplicable(f"there is no value {value!r}", partial(close_match, value, self.values))
         return Tensor(self, value)
 
     def operands(self, node: Node) -> list[Tensor]:
@@ -40,10 +45,6 @@ class Draft(GraphBuilder):
 
     def with_readers(self, node: Node) -> list[Node]:
         return [node, *(reader for value in node.outputs for reader in self.readers(value))]
-
-    def added_since(self, count: int) -> list[Node]:
-        """The nodes that were added after the graph had `count`, if none was removed meanwhile."""
-        return list(itertools.islice(reversed(self.nodes.values()), len(self.nodes) - count))[::-1]
 
     def is_exposed(self, value: str) -> bool:
         """Whether a caller or the driver handles this value as an array, so that it must be row-major."""
@@ -80,8 +81,7 @@ class Draft(GraphBuilder):
         self.prune(node.inputs)
 
     def _link(self, node: Node) -> Node:
-        if self._ranks:
-            self._unranked.append(node.name)
+        self._unranked.append(node.name)
         return super()._link(node)
 
     def _successors(self, node: Node) -> list[Node]:
@@ -91,15 +91,15 @@ class Draft(GraphBuilder):
 
     def _current_ranks(self) -> dict[str, int]:
         """Mended around each edit, so that a pass which asks at every node stays linear."""
-        ranks, pending = self._ranks, self._unranked[::-1]
-        self._unranked = []
-        for _ in range(len(self.nodes) if ranks else 0):
+        ranks = self._ranks = self._ranks or _ranked(self._source.nodes)
+        pending, self._unranked = self._unranked[::-1], []
+        for _ in range(len(self.nodes)):
             if not pending:
                 return ranks
             if (node := self.nodes.get(pending.pop())) is not None:
                 rank = ranks[node.name] = 1 + max((ranks.get(source, 0) for source in self.sources(node)), default=0)
                 pending += [later.name for later in self._successors(node) if ranks.get(later.name, 0) <= rank]
-        self._ranks = {node.name: place * _RANK_GAP for place, node in enumerate(self.ordered())}
+        self._ranks = _ranked(node.name for node in self.ordered())
         return self._ranks
 
     def first_leading_to(self, starts: Iterable[Node], goal: Node) -> Node | None:

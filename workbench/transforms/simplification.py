@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -33,6 +34,7 @@ def _undone(node: Scalar) -> Scalar:
     return start if start.dtype == node.dtype and (node.op != "cast" or holds) else node
 
 
+@lru_cache(maxsize=1 << 12)
 def _copied_input(kernel: Kernel) -> int | None:
     """The position of the input that the kernel merely copies."""
     if not kernel.is_map or len(kernel.outputs) > 1:

@@ -172,7 +172,7 @@ def _ranked(found: Sequence[Suggestion]) -> list[Suggestion]:
 def suggest(graph: Graph, setting: Setting, most: int | None = None) -> list[Suggestion]:
     """The steps that are predicted to save time, or bytes without costing time: all, or the best `most`; best first."""
     draft, found, to_beat = Draft(graph, setting), list[Suggestion](), 0.0
-    groups = [(_most_at_stake(draft, matches), matches) for matches in _like_matches(draft, most)]
+    groups = [(_most_at_stake(draft, matches) if most else math.inf, matches) for matches in _like_matches(draft, most)]
     for at_stake, matches in sorted(groups, key=lambda group: -group[0]):
         with _tolerating(type(matches[0])):
             if at_stake < to_beat or (trial := _Trial(graph, setting, matches)).seconds_at_stake < to_beat:

@@ -69,7 +69,7 @@ def on_ranks(node: Node, setting: Setting, seconds: float) -> dict[str, Any]:
         own = Cluster().rank_machine(math.prod(node.op.grid), setting.machine)
         share = float(shares(node, node.op.grid, setting.sizes)[0])
         return {"seconds": seconds * share * setting.machine.cores / own.cores}
-    if (sent := exchange(node, setting, Cluster())) is None:
+    if not node.kernel.is_opaque or (sent := exchange(node, setting, Cluster())) is None:
         return {}
     return {
         "operand_bytes": (*[0] * len(node.inputs), sent.bytes),

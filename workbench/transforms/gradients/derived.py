@@ -227,7 +227,7 @@ def derive(tape: Tape, node: Node) -> None:
     pieces = Pieces(Maps(graph, node.label), tape.maps, tape.active, isinstance(node.op, Pool))
     with tape.in_forward_pass(node):
         pieces.cut(node)
-    added = list(graph.nodes.values())[before:]
+    added = graph.added_since(before)
     for result, rule in reversed(pieces.rules):
         if (g := tape.cotangent(value_of(result))) is not None:
             tape.add(rule(g))
