@@ -8,7 +8,19 @@ import numpy as np
 
 from support import build
 
-SLOW_TO_IMPORT = {"IPython", "cupy", "jinja2", "ml_dtypes", "mpi4py", "networkx", "onnx", "plotly", "torch"}
+SLOW_TO_IMPORT = {
+    "IPython",
+    "cupy",
+    "jinja2",
+    "ml_dtypes",
+    "mpi4py",
+    "networkx",
+    "onnx",
+    "opt_einsum",
+    "plotly",
+    "psutil",
+    "torch",
+}
 
 
 def printed_by(code):

@@ -423,3 +423,14 @@ def test_errors_point_at_the_users_line(function, message):
 def test_what_a_program_could_not_repeat_is_refused(function, argument, message):
     with pytest.raises(wb.TraceError, match=message):
         trace(function, argument)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at the definition")
+def test_annotations_may_name_what_was_never_imported():
+    def doubled(x: Vector) -> Vector:  # noqa: F821
+        def element(i: Position):  # noqa: F821
+            return 2 * x[i]
+
+        return wb.map(element, len(x))
+
+    assert wb.jit(doubled, target="reference")(np.ones(2)).tolist() == [2, 2]

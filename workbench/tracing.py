@@ -25,6 +25,7 @@ from workbench.frontends.numpy.recorder import active
 from workbench.frontends.numpy.source import NeedsValue, located, refusal_behind
 from workbench.ir import Graph
 from workbench.ir.arrays import is_on_gpu
+from workbench.signatures import signature_of
 from workbench.workspace import Workspace
 
 _LITERALS = (type(None), bool, int, float, str)
@@ -147,9 +148,9 @@ class _Attempt:
 
 def _bind(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> inspect.BoundArguments:
     try:
-        signature = inspect.signature(function, follow_wrapped=not inspect.isfunction(function))
+        signature = signature_of(function, follow_wrapped=not inspect.isfunction(function))
         if all(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in signature.parameters.values()):
-            signature = inspect.signature(function)  # a decorator that hands its arguments on
+            signature = signature_of(function)  # a decorator that hands its arguments on
         return signature.bind(*args, **kwargs)
     except (TypeError, ValueError) as error:
         raise InputError(f"{getattr(function, '__name__', function)} cannot be called so: {error}") from None

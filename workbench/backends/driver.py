@@ -13,6 +13,7 @@ from workbench.backends.program import Arrays, Program, find_sizes
 from workbench.backends.segments import Piece, Segment, Values, split
 from workbench.errors import CompileError, InputError, ModelError, UnmetRequirement
 from workbench.ir import Graph, Node, Sizes, TensorType
+from workbench.ir.arrays import as_bytes
 from workbench.ir.graph import check_requirements
 from workbench.ir.integers import evaluate
 from workbench.ir.regions import DYNAMIC, DriverOperator
@@ -36,10 +37,6 @@ def _fitted(name: str, value: Any, declared: TensorType, sizes: dict[str, int], 
     return np.asarray(value, order="C")
 
 
-def _bytes_of(array: np.ndarray) -> np.ndarray:
-    return array.reshape(-1).view(np.uint8)
-
-
 class Prepared:
     """A segment on parameters, whose results are kept until one of them changes."""
 
@@ -51,7 +48,7 @@ class Prepared:
     def run(self, values: Any, sizes: Sizes, timeline: np.ndarray | None, into: Values | None = None) -> Values:
         last = self.last
         if last is None or not all(
-            values[name] is old or np.array_equal(_bytes_of(values[name]), _bytes_of(old))
+            values[name] is old or np.array_equal(as_bytes(values[name]), as_bytes(old))
             for name, old in last[0].items()
         ):
             # A caller may write to its own array between two calls, so a copy of it is what gets compared.

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 
 from workbench.errors import InputError
 from workbench.ir import DType, Graph, Symbol
@@ -85,6 +84,8 @@ def find_sizes(graph: Graph, arrays: Arrays) -> dict[str, int]:
 @cache
 def _memory_limit() -> int:
     """The machine's memory, or a container's share of it."""
+    import psutil  # slow to import
+
     limits = [psutil.virtual_memory().total]
     with contextlib.suppress(OSError, ValueError):
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))

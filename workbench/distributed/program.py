@@ -15,13 +15,13 @@ from workbench.analysis.network.records import Report, Timeline, Traffic
 from workbench.backends.cpu.program import MOST_THREADS
 from workbench.backends.mpi.channel import Note
 from workbench.backends.mpi.rank import thread_share
-from workbench.backends.mpi.wire import as_bytes
 from workbench.backends.program import Arrays, Feed, Program, find_sizes, take_inputs
 from workbench.backends.targets import TARGETS
 from workbench.distributed.planning import looked_up
 from workbench.distributed.ranks import Ranks, shared_ranks
 from workbench.errors import InputError
 from workbench.ir import Graph, Stored
+from workbench.ir.arrays import as_bytes
 from workbench.saving.archive import dumps
 from workbench.transforms.distribution import rank_graph
 from workbench.transforms.distribution.plan import connected

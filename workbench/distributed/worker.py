@@ -14,8 +14,9 @@ import numpy as np
 
 from workbench.backends.mpi.channel import RUNNING, Note, fill_from, read_note, write_fault, write_note
 from workbench.backends.mpi.rank import RankProgram, this_process
-from workbench.backends.mpi.wire import Wire, as_bytes
+from workbench.backends.mpi.wire import Wire
 from workbench.errors import WorkbenchError
+from workbench.ir.arrays import as_bytes
 from workbench.ir.types import concrete
 from workbench.saving.archive import loads
 

@@ -50,3 +50,8 @@ def as_array(name: str, given: Any, dtype: DType) -> np.ndarray:
     if exact and array.dtype != dtype and (changed := converted != array).any():
         raise InputError(f"the input {name!r} must be {dtype}, which cannot hold its value {array[changed].flat[0]}")
     return converted
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """The elements in row-major order, without a copy if they lie so already."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)

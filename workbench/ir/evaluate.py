@@ -8,13 +8,11 @@ import numpy as np
 
 from workbench.errors import InputError, InvalidGraph
 from workbench.ir import integers
-from workbench.ir.integers import Axis, Sizes
+from workbench.ir.integers import ARRAY_CALLS, Axis, Sizes
 from workbench.ir.kernel import Kernel, Stage, Store
 from workbench.ir.primitives import COMBINERS, DOTS, compute, identity_of
 from workbench.ir.scalar import TRUE, Buffer, Scalar, invariants, loop_parts, walk
 from workbench.ir.types import FLOAT64, concrete, is_float
-
-_ARRAY_CALLS: dict[str, Any] = {"div": np.floor_divide, "mod": np.mod, "min": np.minimum, "max": np.maximum}
 
 
 def out_of_range(position: int, extent: int) -> InputError:
@@ -108,7 +106,7 @@ class Grid:
         if node.op == "const":
             return node.constant
         if node.op == "index":
-            return integers.fold(node.data, self.variable, _ARRAY_CALLS)
+            return integers.fold(node.data, self.variable, ARRAY_CALLS)
         if node.op == "item":
             return operands[0][node.data]
         if node.op == "load":

@@ -16,6 +16,8 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from workbench.ir import interning
 
 type Monomial = tuple[Atom, ...]
@@ -147,10 +149,7 @@ def calls_of(value: Int) -> list[Call]:
 
 
 def product(factors: Iterable[Int]) -> Int:
-    result: Int = 1
-    for factor in factors:
-        result = result * factor
-    return result
+    return math.prod(factors)
 
 
 def total(addends: Iterable[Int]) -> Int:
@@ -325,6 +324,7 @@ CALLS: dict[str, Callable[[Any, Any], Any]] = {
     "min": minimum,
     "max": maximum,
 }
+ARRAY_CALLS: dict[str, Any] = {"div": np.floor_divide, "mod": np.mod, "min": np.minimum, "max": np.maximum}
 
 
 def is_within(value: Int, extent: Int) -> bool:

@@ -13,15 +13,13 @@ import numpy as np
 
 from workbench.errors import InputError
 from workbench.ir.graph import close_match
-from workbench.ir.integers import Int, Sizes, Symbol, fold, minimum, substitute
+from workbench.ir.integers import ARRAY_CALLS, Int, Sizes, Symbol, fold, minimum, substitute
 from workbench.ir.types import Shape, concrete
 
 type Grid = tuple[int, ...]
 MOST_RANKS = 4096
 PLACE = Symbol("<place>")  # a rank's coordinate along one axis of the grid
 COLLECTIVES = ("all-gather", "reduce-scatter", "all-reduce")
-
-_ARRAY_CALLS: dict[str, Any] = {"div": np.floor_divide, "mod": np.mod, "min": np.minimum, "max": np.maximum}
 
 
 def as_grid(given: Any) -> Grid:
@@ -148,7 +146,7 @@ class Placement:
             known: dict[str, Any] = {**sizes, PLACE.name: self.coordinates[along]}
             for edges, edge in zip((starts, stops), cut.span(shape[cut.dimension], self.grid[along]), strict=True):
                 with np.errstate(divide="ignore"):
-                    edges[:, cut.dimension] = fold(edge, lambda symbol: known[symbol.name], _ARRAY_CALLS)  # noqa: B023
+                    edges[:, cut.dimension] = fold(edge, lambda symbol: known[symbol.name], ARRAY_CALLS)  # noqa: B023
         return starts, stops
 
     def __repr__(self) -> str:

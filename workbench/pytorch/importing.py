@@ -15,13 +15,14 @@ from workbench.frontends.torch import import_module
 from workbench.frontends.torch.exporter import Dynamic, Tensors
 from workbench.ir.graph import close_match
 from workbench.pytorch.signature import ModuleSignature, fixed, flatten
+from workbench.signatures import signature_of
 from workbench.transforms.gradients.seeding import SEED, with_seed
 from workbench.workspace import Workspace
 
 
 def _positions(module: torch.nn.Module, count: int) -> tuple[str, ...]:
     names = []
-    for each in inspect.signature(module.forward).parameters.values():
+    for each in signature_of(module.forward).parameters.values():
         if each.kind <= each.POSITIONAL_OR_KEYWORD:
             names.append(each.name)
         elif each.kind == each.VAR_POSITIONAL:

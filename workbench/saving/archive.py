@@ -15,9 +15,10 @@ from workbench.backends.calling import Signature
 from workbench.errors import InputError, ModelError
 from workbench.history import History
 from workbench.ir import DType, verify
+from workbench.ir.arrays import as_bytes
 from workbench.saving.decoding import Decoder, Lost
 from workbench.saving.encoding import Encoder
-from workbench.saving.files import PathLike, as_path, raw_bytes, replacing
+from workbench.saving.files import PathLike, as_path, replacing
 from workbench.transforms import Transform
 from workbench.tuning.optimizing import Step
 
@@ -115,7 +116,7 @@ def _write_archive(file: BinaryIO, encoder: Encoder) -> None:
         for number, array in enumerate(encoder.arrays):
             (member := _member(f"arrays/{number}")).file_size = array.nbytes
             with archive.open(member, "w") as stream:
-                stream.write(raw_bytes(array))
+                stream.write(as_bytes(array).data)
 
 
 def write(path: PathLike, saved: Saved) -> None:
@@ -140,7 +141,7 @@ def _read_array(archive: zipfile.ZipFile, number: int, dtype: DType, shape: tupl
     if dtype.hasobject or not member.compress_size == member.file_size == math.prod(shape) * dtype.itemsize:
         raise ValueError(f"{member.filename} does not hold {dtype}{list(shape)}")
     array = np.empty(shape, dtype)
-    memory, filled = raw_bytes(array), 0
+    memory, filled = as_bytes(array).data, 0
     with archive.open(member) as stream:
         while piece := stream.read(_PIECE):
             memory[filled : filled + len(piece)] = piece

@@ -8,8 +8,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
-
 from workbench.errors import InputError
 
 type PathLike = str | os.PathLike[str]
@@ -19,11 +17,6 @@ def as_path(path: PathLike) -> Path:
     if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
         raise InputError(f"expected the path of a file, not {path!r}")
     return Path(path).expanduser()
-
-
-def raw_bytes(array: np.ndarray) -> memoryview:
-    """The elements in row-major order, without a copy if they lie so already."""
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 @contextmanager

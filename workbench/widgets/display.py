@@ -2,13 +2,12 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from workbench.analysis.cost import Cost
 from workbench.analysis.diff import Diff
 from workbench.backends.profile import Profile
-from workbench.errors import InputError
+from workbench.saving.files import replacing
 from workbench.transforms.suggestions import Suggestion
 from workbench.widgets import plots
 from workbench.widgets.changes import changes_of
@@ -64,7 +63,5 @@ def write_report(workspace: Workspace, path: str | os.PathLike[str]) -> None:
     from workbench.widgets.report import report_html
 
     html = report_html(workspace)
-    try:
-        Path(path).write_text(html, "utf-8")
-    except OSError as error:
-        raise InputError(f"cannot write the report to {path}: {error.strerror}") from error
+    with replacing(path) as file:
+        file.write(html.encode())

@@ -13,8 +13,6 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-import psutil
-
 from workbench.backends import cache as disk
 from workbench.errors import CompileError
 
@@ -26,7 +24,7 @@ _LINK_FLAGS = ("-shared", "-nostdlib", "-g0")
 
 def available_cores() -> int:
     """Those that this process may run on."""
-    return len(psutil.Process().cpu_affinity())
+    return len(os.sched_getaffinity(0))
 
 
 @dataclass(frozen=True)

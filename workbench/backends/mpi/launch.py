@@ -22,10 +22,10 @@ from pathlib import Path
 from time import monotonic
 
 from workbench.backends.cpu.toolchain import available_cores
-from workbench.backends.mpi import keeper
 from workbench.backends.mpi.channel import RUNNING, Note, RankError, fill_from, read_fault, read_note, write_note
 from workbench.errors import CompileError, InputError, WorkbenchError
 
+_KEEPER = str(Path(__file__).with_name("keeper.py"))
 _LOOK_SECONDS = 0.05  # between looks at the launcher and its log, while waiting
 
 # Values between segments are fresh arrays. By default glibc gives their pages back, and each call faults them in again.
@@ -109,7 +109,7 @@ class Job:
             listener.bind(address := os.path.join(folder, "ranks"))
             listener.listen(1)
             self.process = subprocess.Popen(
-                [sys.executable, "-P", keeper.__file__, str(self._owner), address, *command, address],
+                [sys.executable, "-P", _KEEPER, str(self._owner), address, *command, address],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,

@@ -6,10 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import psutil
 
 from workbench.analysis.machine import Setting
-from workbench.backends.cpu.toolchain import available_cores
 from workbench.backends.mpi.communicating import Connected, Session
 from workbench.backends.mpi.wire import Wire
 from workbench.backends.program import Arrays
@@ -21,8 +19,7 @@ from workbench.transforms.distribution.ranks import tuned
 
 
 def this_process() -> dict[str, Any]:
-    cores = getattr(psutil.Process(), "cpu_affinity", lambda: range(os.cpu_count() or 1))()
-    return {"host": socket.gethostname(), "pid": os.getpid(), "cores": list(cores)[: available_cores()]}
+    return {"host": socket.gethostname(), "pid": os.getpid(), "cores": sorted(os.sched_getaffinity(0))}
 
 
 def thread_share(processes: Sequence[dict[str, Any]], rank: int) -> int:

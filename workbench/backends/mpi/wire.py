@@ -7,15 +7,12 @@ from typing import Any
 import numpy as np
 
 from workbench.ir import DType
+from workbench.ir.arrays import as_bytes
 from workbench.ir.primitives import COMBINERS
 from workbench.ir.types import BOOL, is_narrow
 
 type Parcels = Sequence[tuple[int, np.ndarray]]  # a peer, and a contiguous array for or from it
 _TAG = 0x5742  # keeps these messages apart from a user's own on the same communicator
-
-
-def as_bytes(array: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 @cache

@@ -5,7 +5,6 @@ Outside a trace they compute with plain NumPy, so a function that uses them stil
 
 from __future__ import annotations
 
-import inspect
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -28,6 +27,7 @@ from workbench.ir.scalar import as_scalar, checked, rewrite
 from workbench.ir.types import BOOL
 from workbench.ops import Tensor
 from workbench.ops.broadcasting import broadcast_read
+from workbench.signatures import signature_of
 
 _body: ContextVar[Body | None] = ContextVar("body", default=None)
 _plain_rank: ContextVar[int] = ContextVar("plain_rank", default=0)  # of the maps and reductions that NumPy is running
@@ -74,7 +74,7 @@ class Body:
 
     def indices(self, formula: Callable[..., Any], shape: Extents) -> list[Int]:
         """New axes, named after the formula's parameters."""
-        wishes = list(inspect.signature(formula).parameters)
+        wishes = list(signature_of(formula).parameters)
         index = []
         for dimension, extent in enumerate(shape):
             wish = wishes[dimension] if dimension < len(wishes) and not wishes[dimension].startswith("step") else "i"

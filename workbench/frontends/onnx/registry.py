@@ -18,6 +18,7 @@ from workbench.ir import Int
 from workbench.ir.regions import DYNAMIC
 from workbench.ops import Tensor
 from workbench.ops.elements import folded_array, known_array, known_integers
+from workbench.signatures import signature_of
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Lowering:
 
     @cached_property
     def signature(self) -> inspect.Signature:
-        return inspect.signature(self.function)
+        return signature_of(self.function)
 
     def refusal(self, inputs: Sequence[Tensor | None], attributes: dict[str, Any]) -> str:
         """Why the function cannot be called with these, if it cannot."""

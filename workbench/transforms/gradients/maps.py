@@ -6,7 +6,7 @@ from dataclasses import replace
 from workbench.ir import Axis, Buffer, GraphBuilder, Int, Kernel, Node, Operator, Scalar, Stage
 from workbench.ir.integers import is_within
 from workbench.ir.kernel import grid, real_axes, stage, store
-from workbench.ir.scalar import TRUE, all_of, checked, conjuncts, const, reduce, rewrite, select
+from workbench.ir.scalar import TRUE, checked, const, guarded, reduce, select
 from workbench.ir.simplify import simplify, substitute
 from workbench.transforms.gradients.inverse import invert
 from workbench.transforms.gradients.scalars import Cotangent
@@ -22,14 +22,9 @@ def extents(index: Sequence[Int]) -> tuple[Int, ...]:
     return tuple(position.extent if isinstance(position, Axis) else 1 for position in index)
 
 
-def _with_guard(access: Scalar, guard: Scalar) -> Scalar:
-    return access.with_args([all_of(dict.fromkeys([*conjuncts(guard), *conjuncts(access.guard)])), *access.index])
-
-
 def only_where(guard: Scalar, value: Scalar, otherwise: Scalar | float = 0) -> Scalar:
     """`value` where the guard holds. Elsewhere it reads nothing, as its indices may be out of range there."""
-    guarded = rewrite(value, lambda node: _with_guard(node, guard) if node.op in ("load", "checked") else node)
-    return select(guard, guarded, otherwise)
+    return select(guard, guarded(value, guard), otherwise)
 
 
 def _is_safe(load: Scalar) -> bool:

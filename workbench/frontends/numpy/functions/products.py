@@ -5,7 +5,6 @@ import string
 from typing import Any
 
 import numpy as np
-import opt_einsum
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
@@ -33,6 +32,8 @@ def matmul(a: Any, b: Any, *, dtype: Any = None) -> Any:
 
 @implements(np.einsum)
 def einsum(*operands: Any, dtype: Any = None, optimize: Any = False) -> Any:
+    import opt_einsum  # on first use, to keep `import workbench` quick
+
     if isinstance(operands[0], str):
         subscripts, arrays = operands[0], list(map(as_array, operands[1:]))
     else:
