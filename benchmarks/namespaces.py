@@ -72,8 +72,12 @@ def inside() -> None:
     ):
         far.stdout.readline()
         shell(f"ip link add wire type veth peer name wire netns {far.pid}")
-        for address, prefix in ((NEAR, ()), (FAR, ("nsenter", "--target", str(far.pid), "--net"))):
+        ends = {NEAR: (), FAR: ("nsenter", "--target", str(far.pid), "--net")}
+        for address, prefix in ends.items():
             shell(f"ip link set lo up; ip address add {address}/24 dev wire; ip link set wire up", *prefix)
+        # Linux may take a second to mark a link as running. Until then MPI finds no interface, and fails to start.
+        for prefix in ends.values():
+            shell("until ip link show wire | grep -q 'state UP'; do sleep 0.1; done", "timeout", "30", *prefix)
         (remote_shell := Path(folder, "remote-shell")).write_text(REMOTE_SHELL.format(pid=far.pid))
         remote_shell.chmod(0o700)
         run_across(remote_shell)

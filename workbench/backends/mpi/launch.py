@@ -27,6 +27,8 @@ from workbench.errors import CompileError, InputError, WorkbenchError
 
 _KEEPER = str(Path(__file__).with_name("keeper.py"))
 _LOOK_SECONDS = 0.05  # between looks at the launcher and its log, while waiting
+_REPORT_SECONDS = 2  # for a launcher to say why a rank has gone
+_FATAL = "Fatal error in"  # if a rank on another machine fails as MPICH starts, its launcher says this and then waits
 
 # Values between segments are fresh arrays. By default glibc gives their pages back, and each call faults them in again.
 _DEFAULTS = {
@@ -131,11 +133,14 @@ class Job:
         size = os.fstat(self._log.fileno()).st_size
         return os.pread(self._log.fileno(), size - self._reported, self._reported).decode(errors="replace")
 
+    def _has_failed(self) -> bool:
+        return self.process.poll() is not None or _FATAL in (output := self._output()) or bool(read_fault(output))
+
     def _await(self, readable: socket.socket, *, at_start: bool) -> None:
         waiting = select.poll()
         waiting.register(readable, select.POLLIN)
         while not waiting.poll(_LOOK_SECONDS * 1000):
-            if self.process.poll() is not None or read_fault(self._output()):
+            if self._has_failed():
                 raise ConnectionAbortedError
             if at_start and monotonic() > self._started_by:
                 raise self._too_slow()
@@ -155,6 +160,9 @@ class Job:
         )
 
     def _failure(self) -> WorkbenchError:
+        if not self._has_failed():
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(_REPORT_SECONDS)
         return read_fault(self._output()) or RankError(f"a rank was killed or could not start{self._said()}")
 
     @contextlib.contextmanager
@@ -163,10 +171,12 @@ class Job:
         try:
             yield
         except BaseException as error:
-            self.end()
-            if isinstance(error, ConnectionError):
-                raise self._failure() from None
-            raise
+            try:
+                if isinstance(error, ConnectionError):
+                    raise self._failure() from None
+                raise
+            finally:
+                self.end()  # only now, as a launcher that is stopped buries the cause under complaints of its own
 
     def ask(self, notes: Iterator[Note], *, at_start: bool = False) -> list[Note]:
         """Deliver each note to the rank that it is `to`, the first rank's last. The answers come in rank order."""
