@@ -8,8 +8,10 @@ from ranks import CASES, algorithms, assert_distributed, example_case, product_c
 
 import workbench as wb
 from support import MACHINE, assert_same, build, labels, normal, onnx_model, run_onnxruntime
+from workbench.analysis.machine import stock_machine
 from workbench.analysis.sharding import splittable_axes
 from workbench.distributed import (
+    Algorithm,
     ByBatch,
     Cluster,
     Distribute,
@@ -133,6 +135,26 @@ def test_random_splits_are_always_right(seed):
         if any(step.axes) and step.applies(Draft(ws.graph, ws.setting)):
             ws.apply(step)
     assert_distributed(ws, feeds, expected, atol=1e-4)
+
+
+def test_the_text_shows_a_split_kernel_and_its_collective():
+    ws = build(lambda x, w: x @ w, x=[6, 12], w=normal(12, 5))
+    ws.apply(Distribute(next(iter(ws.graph.nodes)), (Split("k", 4), None), (3, 2)))
+    ws.apply(LowerCollective(Algorithm("mesh", (3, 1), barrier=True)))
+    assert """subscripts='mk,kn->mn')  # matmul
+  on 3 x 2 ranks (k in 3 blocks at multiples of 4; 2 replicas):
+    parallel m < 6, n < 5:
+      out0[m, n] = sum(in0[m, k] * in1[k, n] for k < 12)
+""" in str(ws.graph)
+    assert "algorithm=[staged mesh of 3 x 1 after a barrier]" in str(ws.graph)
+
+
+def test_a_cluster_of_gpus_is_predicted_to_compute_faster():
+    ws = build(lambda x, w: x @ w, x=[4096, 512], w=normal(512, 512))
+    ws.apply(ByBatch(2))
+    on_cpus, on_gpus = (predict(ws, Cluster((2, 1), machine=stock_machine(name))) for name in (MACHINE, "h100"))
+    assert 0 < 10 * on_gpus.timeline.spent["compute"].max() < on_cpus.timeline.spent["compute"].max()
+    np.testing.assert_array_equal(on_gpus.traffic.matrix, on_cpus.traffic.matrix)
 
 
 def test_other_work_runs_while_rows_are_in_flight():

@@ -30,6 +30,7 @@ from workbench.distributed import (
     LowerCollective,
     RankError,
     Ranks,
+    Spatial,
     TensorParallel,
     measure,
     predict,
@@ -130,6 +131,17 @@ def test_minilm(eight, recipe, count):
     ws.apply(recipe(count))
     found = ws.compile("mpi", on=eight)(feed)["last_hidden_state"]
     assert relative_error(found, run_onnxruntime(model_path("minilm"), feed)["last_hidden_state"]) < 1e-5
+
+
+def test_a_large_stencil_is_cut_into_interior_and_borders(two):
+    text = "g (float[1, 4, h, 128] x) => (float[1, 4, h, 128] y) { z = Relu(x) y = Conv<pads = [1, 1, 1, 1]>(z, w) }"
+    model, feed = onnx_model(text, w=normal(4, 4, 3, 3)), {"x": normal(1, 4, 301, 128)}
+    ws = wb.load(model, sizes={"h": 512}, machine=MACHINE)
+    ws.apply(Spatial(2))
+    program = ws.compile("mpi", on=two)
+    assert "<interior>" in program.source and "<border>" in program.source
+    assert_same(program(feed), run_onnxruntime(model, feed), atol=1e-4)
+    np.testing.assert_array_equal(measure(program, feed).traffic.matrix, predict(ws, feed=feed).traffic.matrix)
 
 
 def test_a_replaced_parameter_reaches_the_ranks(two):
@@ -244,6 +256,21 @@ def test_a_launch_that_stalls_is_given_up(tmp_path, monkeypatch, before, cause):
     script = f"import socket, sys, time; {before}; open(sys.argv[1], 'w'); time.sleep(300)"
     with pytest.raises(RankError, match=f"did not start within 120 s: .*{cause}"):
         Ranks(1, [sys.executable, "-c", script, stalled]).start()
+
+
+def test_a_launcher_that_outlasts_a_fatal_error():
+    with pytest.raises(RankError, match=r"(?s)could not start.*Fatal error in internal_Init_thread"):
+        Ranks(2, ["sh", "-c", "echo 'Abort(1): Fatal error in internal_Init_thread'; sleep 300"]).start()
+
+
+@pytest.mark.slow
+def test_a_run_across_two_network_namespaces():
+    probe = "command -v nsenter && unshare --user --map-root-user --net ip link add wire type veth peer name other"
+    if subprocess.run(["sh", "-c", probe], capture_output=True).returncode:
+        pytest.skip("needs ip, nsenter and the right to make network namespaces")
+    command = [sys.executable, "-m", "benchmarks.namespaces"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0 and "2 namespaces" in done.stdout, done.stderr
 
 
 def test_a_launch_must_have_a_time_limit():

@@ -68,6 +68,27 @@ def _reach(position: Scalar, axis: Axis, unit: Int) -> tuple[Int, Int] | None:
     return None if low is None or high is None or _FIRST not in symbols_of(low) else (low, high + 1)
 
 
+@dataclass(frozen=True)
+class Reach:
+    """An axis's units from `first` up to `last` read from `stride * first + low` up to `stride * last + high`."""
+
+    stride: int
+    low: Int
+    high: Int
+
+
+def linear_reach(positions: Sequence[Scalar], axis: Axis, unit: Int) -> Reach | None:
+    """Of these indices together, if all move along with the axis at one steady rate."""
+    reaches = [reach for position in positions if (reach := _reach(position, axis, unit))]
+    if not reaches or len(reaches) < len(positions):
+        return None
+    stride, _ = split_linear(reaches[0][0], _FIRST)
+    low = reduce(minimum, (start - stride * _FIRST for start, _ in reaches))
+    high = reduce(maximum, (stop - stride * (_FIRST + _COUNT) for _, stop in reaches))
+    is_steady = (symbols_of(low) | symbols_of(high)).isdisjoint({_FIRST, _COUNT})
+    return Reach(stride, low, high) if is_steady and isinstance(stride, int) and stride > 0 else None
+
+
 def _touched(buffer: Buffer, indices: Sequence[Sequence[Scalar]], axis: Axis, unit: Int, parts: int) -> State:
     units = axis.extent // unit
     for dimension, extent in enumerate(buffer.shape if indices else ()):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import Field, dataclass, fields, is_dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import count
 from typing import Any
@@ -161,6 +161,15 @@ class Operator:
     def label(self) -> str:
         return type(self).__name__.lower()
 
+    def attribute_texts(self) -> list[str]:
+        """What follows the operands in the text of a graph."""
+        declared: Iterable[Field[Any]] = fields(self) if is_dataclass(self) else ()
+        return [f"{each.name}={getattr(self, each.name)!r}" for each in declared if each.repr]
+
+    def sharing_text(self) -> str | None:
+        """How the kernel's work is shared among ranks, if it is."""
+        return None
+
     def define(self, *inputs: Buffer) -> Kernel:
         raise NotImplementedError
 
@@ -183,6 +192,9 @@ class Kernel(Operator):
     stages: tuple[Stage, ...]
     schedule: Schedule | None = None
     mapping: Teams | Tiles | None = None
+
+    def attribute_texts(self) -> list[str]:
+        return []
 
     def define(self, *inputs: Buffer) -> Kernel:
         return self

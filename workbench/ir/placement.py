@@ -31,6 +31,10 @@ def as_grid(given: Any) -> Grid:
     return tuple(map(int, grid))
 
 
+def grid_text(grid: Grid) -> str:
+    return f"{' x '.join(map(str, grid))} rank{'' if grid == (1,) else 's'}"
+
+
 def groups(grid: Grid, along: int) -> np.ndarray:
     """One row for each set of ranks that differ only along one axis."""
     return np.moveaxis(np.arange(math.prod(grid)).reshape(grid), along, -1).reshape(-1, grid[along])

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import fields, is_dataclass
 
 from workbench.ir.graph import Graph, Node
 from workbench.ir.integers import Atom, Axis
@@ -131,12 +130,12 @@ def _declaration(graph: Graph, name: str) -> str:
 
 
 def node_text(graph: Graph, node: Node) -> str:
-    arguments = list(node.inputs)
-    if is_dataclass(node.op) and not isinstance(node.op, Kernel):
-        arguments += [f"{each.name}={getattr(node.op, each.name)!r}" for each in fields(node.op) if each.repr]
+    arguments = [*node.inputs, *node.op.attribute_texts()]
     results = ", ".join(_declaration(graph, value) for value in node.outputs)
     head = f"{results} = {node.label}({', '.join(arguments)})  # {node.name}"
     lines = kernel_text(node.kernel).splitlines() if isinstance(node.op, Kernel) else []
+    if sharing := node.op.sharing_text():
+        lines = [f"{sharing}:", *_indent(kernel_text(node.kernel).splitlines())]
     for name, body in node.subgraphs.items():
         lines += [f"{name}:", *_indent(graph_text(body).splitlines())]
     return "\n".join([head, *_indent(lines)])

@@ -13,8 +13,10 @@ import numpy as np
 from workbench.errors import CompileError
 from workbench.ir import Buffer, Int, Kernel, Operator, Requirement
 from workbench.ir.evaluate import out_of_range
-from workbench.ir.placement import Algorithm, Blocks, Grid, OnFirst, Partial, Placement
+from workbench.ir.placement import Algorithm, Blocks, Grid, OnFirst, Partial, Placement, grid_text
 from workbench.ir.regions import Driver, DriverOperator
+from workbench.ir.types import concrete
+from workbench.units import counted
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,18 @@ class Sharded(Operator):
     @property
     def label(self) -> str:
         return self.op.label
+
+    def attribute_texts(self) -> list[str]:
+        return self.op.attribute_texts()
+
+    def sharing_text(self) -> str:
+        def along(split: Split | None, parts: int) -> str:
+            if split is None:
+                return counted(parts, "replica")
+            unit = f" at multiples of {split.unit}" if split.unit != 1 else ""
+            return f"{split.axis} in {counted(parts, 'block')}{unit}"
+
+        return f"on {grid_text(self.grid)} ({'; '.join(map(along, self.splits, self.grid))})"
 
     def define(self, *inputs: Buffer) -> Kernel:
         return self.op.define(*inputs)
@@ -93,6 +107,11 @@ class Collective(Communication):
 
     algorithm: Algorithm = field(default_factory=Algorithm)
 
+    def attribute_texts(self) -> list[str]:
+        how = self.algorithm
+        details = [f" of {' x '.join(map(str, how.shape))}"] * bool(how.shape) + [" after a barrier"] * how.barrier
+        return [f"source={self.source}", f"target={self.target}", f"algorithm=[{how.title}{''.join(details)}]"]
+
     @property
     def combiner(self) -> str | None:
         return state.combiner if isinstance(state := self.source.states[self.along], Partial) else None
@@ -141,15 +160,38 @@ class OnRank(DriverOperator):
     """One rank's part in a communication. The MPI backend runs it.
 
     One that only `starts` gives an array that is still being filled, for a later one that only `finishes`.
+    A halo exchange leaves the rank's own rows out of its result where they lie in the range `unread`.
     """
 
     op: Communication | Lookup
     starts: bool = True
     finishes: bool = True
+    unread: tuple[Int, Int] = (0, 0)
 
     @property
     def label(self) -> str:
         return self.op.label
 
+    def attribute_texts(self) -> list[str]:
+        return self.op.attribute_texts() + ["only starts"] * (not self.finishes) + ["only waits"] * (not self.starts)
+
     def run(self, driver: Driver, operands: Sequence[Any]) -> Sequence[Any]:
         raise CompileError("this graph is one rank's part of a program, and cannot run without the others")
+
+
+@dataclass(frozen=True)
+class Patch(DriverOperator):
+    """A stencil's borders, put in at `starts` of one dimension, around its interior. That is the first operand.
+
+    It is written in place, so nothing else may read the interior.
+    """
+
+    dimension: int
+    starts: tuple[Int, ...]
+
+    def run(self, driver: Driver, operands: Sequence[Any]) -> Sequence[Any]:
+        interior, *borders = operands
+        rows = interior.swapaxes(0, self.dimension)
+        for start, border in zip(concrete(self.starts, driver.sizes), borders, strict=True):
+            rows[start : start + border.shape[self.dimension]] = border.swapaxes(0, self.dimension)
+        return [interior]

@@ -22,7 +22,9 @@ _DRIVEN = "The driver runs this node between native segments."
 
 def definition(graph: Graph, node: Node) -> str:
     """The stages and their index expressions, or the graphs that a region holds."""
-    return node_text(graph, node) if node.kernel.is_opaque else kernel_text(replace(node.kernel, schedule=None))
+    if node.kernel.is_opaque:
+        return node_text(graph, node)
+    return "\n".join(filter(None, [node.op.sharing_text(), kernel_text(replace(node.kernel, schedule=None))]))
 
 
 def layout_text(layout: Layout) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,7 @@ def _move(op: Move, wire: Wire, sizes: Sizes, shape: tuple[int, ...]) -> Action:
     return run
 
 
-def _halo(op: Halo, wire: Wire, sizes: Sizes, shape: tuple[int, ...]) -> Action:
+def _halo(op: Halo, wire: Wire, sizes: Sizes, shape: tuple[int, ...], unread: tuple[int, ...]) -> Action:
     (whole,), dimension = op.results, op.source.cuts[op.along].dimension
     group, place = _own_group(op.grid, op.along, wire.rank)
     held_from, held_to, from_, to = (
@@ -69,16 +70,20 @@ def _halo(op: Halo, wire: Wire, sizes: Sizes, shape: tuple[int, ...]) -> Action:
     blocks = Partition([0, *held_to])
     maps = [IndexMap.of_reads(blocks, part, np.arange(from_[part], to[part])) for part in range(len(group))]
     plan = ExchangePlan.known(wire, group, maps, place)
-    start = max(held_from[place], from_[place])
-    stop = max(min(held_to[place], to[place]), start)
-    kept, keeping = (slice(start - origin, stop - origin) for origin in (held_from[place], from_[place]))
+    first, last = max(held_from[place], from_[place]), min(held_to[place], to[place])
+    kept = [
+        [slice(start - origin, stop - origin) for origin in (held_from[place], from_[place])]
+        for start, stop in ((first, min(last, unread[0])), (max(first, *unread), last))
+        if start < stop
+    ]
     fetched = plan.own.remote - from_[place]
 
     def run(held: np.ndarray) -> tuple[np.ndarray, Finish]:
         result = np.empty(shape, held.dtype)
         rows, window = held.swapaxes(0, dimension), result.swapaxes(0, dimension)
         remote = plan.start(rows)
-        window[keeping] = rows[kept]
+        for source, destination in kept:
+            window[destination] = rows[source]
 
         def finish() -> None:
             window[fetched] = remote()
@@ -163,7 +168,7 @@ def _collective(op: Collective, wire: Wire, sizes: Sizes, shape: tuple[int, ...]
     return run
 
 
-_PREPARE: dict[type, Callable[..., Action]] = {Move: _move, Halo: _halo, Lookup: _lookup, Collective: _collective}
+_PREPARE: dict[type, Callable[..., Action]] = {Move: _move, Lookup: _lookup, Collective: _collective}
 
 
 @dataclass
@@ -172,7 +177,7 @@ class Session:
 
     wire: Wire
     sent_by_node: dict[str, int] = field(default_factory=dict)  # in the last run
-    unfinished: dict[int, Finish] = field(default_factory=dict)  # by the identity of the array that is being filled
+    unfinished: dict[str, tuple[np.ndarray, Finish]] = field(default_factory=dict)  # by node
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -188,7 +193,9 @@ class Connected(OnRank):
             if len(self.actions) >= _REMEMBERED_SIZES:
                 self.actions.clear()
             shape = concrete(self.results[0].shape, sizes)
-            self.actions[key] = _PREPARE[type(self.op)](self.op, self.session.wire, sizes, shape)
+            is_halo = isinstance(self.op, Halo)
+            prepare = partial(_halo, unread=concrete(self.unread, sizes)) if is_halo else _PREPARE[type(self.op)]
+            self.actions[key] = prepare(self.op, self.session.wire, sizes, shape)
         return self.actions[key]
 
     def run(self, driver: Driver, operands: Sequence[Any]) -> Sequence[Any]:
@@ -198,9 +205,9 @@ class Connected(OnRank):
             result, finish = self._action(driver.sizes)(*operands)
             session.sent_by_node[self.node] = int(session.wire.sent.sum() - before)
         else:
-            result, finish = operands[0], session.unfinished.pop(id(operands[0]))
+            result, finish = session.unfinished.pop(self.node)
         if self.finishes:
             finish()
         else:
-            session.unfinished[id(result)] = finish
+            session.unfinished[self.node] = result, finish
         return [result]

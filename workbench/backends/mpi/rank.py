@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from workbench.analysis.machine import Setting
+from workbench.backends.gpu import device
 from workbench.backends.mpi.communicating import Connected, Session
 from workbench.backends.mpi.wire import Wire
 from workbench.backends.program import Arrays
@@ -15,6 +16,7 @@ from workbench.backends.targets import TARGETS
 from workbench.ir import Graph, GraphBuilder, Sizes
 from workbench.ir.types import concrete
 from workbench.ops.communication import OnRank
+from workbench.transforms.distribution.overlap import ARRIVAL
 from workbench.transforms.distribution.ranks import tuned
 
 
@@ -28,16 +30,24 @@ def thread_share(processes: Sequence[dict[str, Any]], rank: int) -> int:
     return max(1, len(processes[rank]["cores"]) // seats.count(seats[rank]))
 
 
+def take_a_gpu(turn: int) -> None:
+    """The ranks of one machine take its GPUs in turn."""
+    cuda = device.current_device().cupy.cuda
+    cuda.Device(turn % cuda.runtime.getDeviceCount()).use()
+
+
 class RankProgram:
     """`graph` comes from `rank_graph`."""
 
     def __init__(self, graph: Graph, setting: Setting, wire: Wire, threads: int = 1, backend: str = "cpu") -> None:
-        setting = Setting.of(setting.sizes, setting.machine.on_cores(threads))
+        machine = device.current_device().machine if backend == "gpu" else setting.machine.on_cores(threads)
+        setting = Setting.of(setting.sizes, machine)
         builder = GraphBuilder(tuned(graph, setting, backend))
         self.session = Session(wire)
         for node in list(builder.nodes.values()):
             if isinstance(node.op, OnRank):
-                builder.update(node, op=Connected(**vars(node.op), node=node.name, session=self.session))
+                name = node.name.removesuffix(ARRIVAL)
+                builder.update(node, op=Connected(**vars(node.op), node=name, session=self.session))
         self.graph, self.wire = builder.finish(), wire
         self.program = TARGETS[backend](self.graph, setting, threads)
 

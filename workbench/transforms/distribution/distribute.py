@@ -7,15 +7,11 @@ from typing import Self
 from workbench.analysis.sharding import splittable_axes
 from workbench.errors import InputError, NotApplicable
 from workbench.ir import Node
-from workbench.ir.placement import Algorithm, Grid, as_grid
+from workbench.ir.placement import Algorithm, Grid, as_grid, grid_text
 from workbench.ops.communication import Collective, Split
 from workbench.transforms.base import Draft, Keeps, Transform
 from workbench.transforms.distribution.connecting import grid_of
 from workbench.transforms.distribution.plan import Plan, Splits, check_grid, check_splits
-
-
-def grid_text(grid: Grid) -> str:
-    return f"{' x '.join(map(str, grid))} rank{'' if grid == (1,) else 's'}"
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,10 @@ from workbench.errors import NotApplicable
 from workbench.ir import Node
 from workbench.ir.graph import close_match
 from workbench.ir.integers import evaluate
-from workbench.ir.placement import REPLICATED, Blocks, Grid, as_grid
+from workbench.ir.placement import REPLICATED, Blocks, Grid, as_grid, grid_text
 from workbench.ops.communication import Split
 from workbench.transforms.base import Draft, Keeps, Transform
 from workbench.transforms.distribution.connecting import is_weight
-from workbench.transforms.distribution.distribute import grid_text
 from workbench.transforms.distribution.peeling import peel_lookup, row_indices
 from workbench.transforms.distribution.plan import Plan, check_grid, possible_splits
 

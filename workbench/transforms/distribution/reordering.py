@@ -3,14 +3,14 @@
 What the driver handles is row-major. So on a rank such a value is transposed outright, with every index into it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from workbench.analysis.machine import Setting
 from workbench.ir import Graph, GraphBuilder, Kernel, Scalar, Stage, TensorType
 from workbench.ir.placement import Placement
 from workbench.ir.scalar import rewrite
-from workbench.ops.communication import Communication, Halo, OnRank
+from workbench.ops.communication import Communication, Halo, OnRank, Patch
 from workbench.transforms.distribution.connecting import disconnect, unmoved
 from workbench.transforms.draft import Draft
 from workbench.transforms.layout import PropagateLayouts
@@ -18,14 +18,16 @@ from workbench.transforms.layout import PropagateLayouts
 type Order = tuple[int, ...]
 
 
-def halo_orders(graph: Graph, setting: Setting) -> dict[str, Order]:
-    """For every copy of the values that have halos. They come from the whole graph, so that all ranks agree."""
+def halo_orders(graph: Graph, setting: Setting, patched: Iterable[str]) -> dict[str, Order]:
+    """For every copy of values that have halos or are `patched`. They come from the whole graph, so all ranks agree."""
     haloed = {unmoved(graph, node.inputs[0]) for node in graph.nodes.values() if isinstance(node.op, Halo)}
     if not haloed:
         return {}
     disconnect(whole := Draft(graph, setting))
     layouts = PropagateLayouts().changes(whole)
-    orders = {value: layouts[value].order for value in haloed if value in layouts and graph.producer(value)}
+    orders = {
+        value: layouts[value].order for value in (*haloed, *patched) if value in layouts and graph.producer(value)
+    }
     return {value: order for value in graph.values if (order := orders.get(unmoved(graph, value)))}
 
 
@@ -51,19 +53,20 @@ def _kernel_in(kernel: Kernel, orders: Sequence[Order]) -> Kernel:
     return Kernel(inputs, outputs, kernel.axes, tuple(map(stage_in, kernel.stages)))
 
 
+def _types_in(types: Sequence[TensorType], order: Order) -> tuple[TensorType, ...]:
+    return tuple(TensorType(each.dtype, _arranged(each.shape, order)) for each in types)
+
+
 def _communication_in(own: OnRank, order: Order) -> OnRank:
     def placement(before: Placement) -> Placement:
         for along, cut in before.cuts.items():
             before = before.with_state(along, replace(cut, dimension=order.index(cut.dimension)))
         return before
 
-    def types(before: Sequence[TensorType]) -> tuple[TensorType, ...]:
-        return tuple(TensorType(each.dtype, _arranged(each.shape, order)) for each in before)
-
     op = own.op
     assert isinstance(op, Communication)
-    whole = replace(op, source=placement(op.source), target=placement(op.target), results=types(op.results))
-    return replace(own, op=whole, results=types(own.results))
+    whole = replace(op, source=placement(op.source), target=placement(op.target), results=_types_in(op.results, order))
+    return replace(own, op=whole, results=_types_in(own.results, order))
 
 
 def reordered(local: Graph, orders: Mapping[str, Order]) -> Graph:
@@ -72,9 +75,14 @@ def reordered(local: Graph, orders: Mapping[str, Order]) -> Graph:
         return local
     graph, orders = GraphBuilder(local), dict(orders)
     for node in local.nodes.values():
+        if isinstance(node.op, Patch) and (order := orders.get(node.outputs[0])):
+            orders |= dict.fromkeys(node.inputs, order)
+    for node in local.nodes.values():
         op = node.op
         if isinstance(op, OnRank) and (order := orders.get(node.inputs[0])):
             op, orders[node.outputs[0]] = _communication_in(op, order), order
+        elif isinstance(op, Patch) and (order := orders.get(node.outputs[0])):
+            op = replace(op, dimension=order.index(op.dimension), results=_types_in(op.results, order))
         elif not orders.keys().isdisjoint(node.inputs + node.outputs):
             op = _kernel_in(node.kernel, [orders.get(value, ()) for value in node.inputs + node.outputs])
         graph.remove(node)
