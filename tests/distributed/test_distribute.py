@@ -90,7 +90,9 @@ def test_a_halo_is_only_the_missing_rows():
 def test_halos_travel_with_channels_last():
     ws, feeds, expected = CASES["spatial"](2)
     for program in assert_distributed(ws, feeds, expected, atol=1e-4):
-        halos = [node.outputs[0] for node in program.graph.nodes.values() if node.label == "halo exchange"]
+        halos = [
+            node.outputs[0] for node in program.graph.nodes.values() if node.label == "halo exchange" and node.op.starts
+        ]
         assert [program.graph.type(value).shape[-1] for value in halos] == [64] * 5
 
 

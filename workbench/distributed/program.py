@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from workbench.analysis.machine import Setting
+from workbench.analysis.machine import Gpu, Setting
 from workbench.analysis.network.cluster import Cluster
 from workbench.analysis.network.collectives import traffic_matrix
 from workbench.analysis.network.records import Report, Timeline, Traffic
@@ -27,6 +27,7 @@ from workbench.transforms.distribution import rank_graph
 from workbench.transforms.distribution.plan import connected
 from workbench.transforms.distribution.prediction import exchanges, peers_ready, predict
 from workbench.transforms.distribution.ranks import seconds_by_node
+from workbench.tuning.calibration import host_machine
 from workbench.units import counted
 
 _numbers = itertools.count()
@@ -68,6 +69,8 @@ class MpiProgram(Program):
         if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MOST_THREADS):
             raise InputError(f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}")
         super().__init__(graph)
+        if backend != "gpu" and isinstance(setting.machine, Gpu):
+            setting = Setting.of(setting.sizes, host_machine())
         self._connected, self.grid = connected(graph, setting)
         self.count = math.prod(self.grid)
         if on is not None and (launcher or not isinstance(on, Ranks) or on.count < self.count):
@@ -90,7 +93,8 @@ class MpiProgram(Program):
         def note(rank: int) -> Note:
             own = dumps((rank_graph(self._connected, self.setting, self.grid, rank, parameters), self.setting))
             how = {"threads": self.threads or thread_share(processes, rank), "backend": self.backend}
-            return Note({"do": "load", "program": self._number, **how}, [np.frombuffer(own, np.uint8)])
+            turn = sum(each["host"] == processes[rank]["host"] for each in processes[:rank])
+            return Note({"do": "load", "program": self._number, "turn": turn, **how}, [np.frombuffer(own, np.uint8)])
 
         self.ranks.ask(self.count, note)
         self.ranks.programs.add(self._number)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from workbench.backends.mpi.channel import RUNNING, Note, fill_from, read_note, write_fault, write_note
-from workbench.backends.mpi.rank import RankProgram, this_process
+from workbench.backends.mpi.rank import RankProgram, take_a_gpu, this_process
 from workbench.backends.mpi.wire import Wire
 from workbench.errors import WorkbenchError
 from workbench.ir.arrays import as_bytes
@@ -38,6 +38,8 @@ class Worker:
     def load(self, note: Note) -> Note:
         header, (saved,) = note
         graph, setting = loads(saved.tobytes())
+        if header["backend"] == "gpu":
+            take_a_gpu(header["turn"])
         self.programs[header["program"]] = RankProgram(graph, setting, self.wire, header["threads"], header["backend"])
         return Note({})
 
