@@ -8,7 +8,8 @@ from functools import lru_cache
 from workbench.analysis.addressing import addressed
 from workbench.analysis.gpu.patterns import FusedAttention, TiledKernel, tiled_form
 from workbench.analysis.gpu.resources import mapping_fault
-from workbench.analysis.gpu.timing import TeamTimer, tile_seconds
+from workbench.analysis.gpu.team_time import TeamTimer
+from workbench.analysis.gpu.tile_time import tile_seconds
 from workbench.analysis.machine import Gpu, Setting
 from workbench.ir import Kernel, Layout, Teams, Tiles
 from workbench.ir.integers import evaluate

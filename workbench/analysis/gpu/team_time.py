@@ -1,64 +1,35 @@
-"""Predicted time on a GPU. A kernel is bound by what its multiprocessors can issue, or by how long one block takes."""
+"""The time of a kernel as teams: bound by what the multiprocessors can issue, or by how long one block takes."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from workbench.analysis.gpu.access import first_step, in_memory_order, independent_axes
-from workbench.analysis.gpu.patterns import FusedAttention, TiledKernel
-from workbench.analysis.gpu.resources import PANEL_BYTES, block_local_bytes, padded_width, resident_blocks
+from workbench.analysis.gpu.resources import block_local_bytes
 from workbench.analysis.machine import Gpu
-from workbench.ir import Axis, Kernel, Layout, Scalar, Sizes, Stage, Teams, Tiles
+from workbench.ir import Axis, Kernel, Layout, Scalar, Sizes, Stage, Teams
 from workbench.ir.integers import evaluate, product
 from workbench.ir.primitives import PRIMITIVES
 
-# In cycles, as measured on an H100.
+# In cycles.
 _MEMORY_LATENCY, _BARRIER, _SHUFFLE = 600, 60, 30
 _THREADS_A_CORE, _LOADS_IN_FLIGHT = 1536, 4
 
 
-def _instructions(nodes: Sequence[Scalar]) -> float:
+def instructions(nodes: Sequence[Scalar]) -> float:
     return sum(min(3 * PRIMITIVES[node.op].cycles, 30) if node.op in PRIMITIVES else 1 for node in nodes if node.args)
-
-
-def tile_seconds(found: TiledKernel, tiles: Tiles, sizes: Sizes, machine: Gpu) -> float:
-    batches, rows, columns, depth = (
-        evaluate(extent, sizes)
-        for extent in (found.batches, found.rows.extent, found.columns.extent, found.depth.extent)
-    )
-    split, rate = found.kind == "tf32", machine.tensor_flops_per_second / (2 * machine.cores * machine.clock)
-    passes, per_panel, groups = (4, 32, tiles.rows // 64) if split else (1, 64, tiles.rows // 64)
-    blocks, width = batches * math.ceil(rows / tiles.rows), tiles.columns
-    if isinstance(found, FusedAttention):
-        width, steps = padded_width(found), math.ceil(evaluate(found.keys.extent, sizes) / tiles.columns)
-        tensor = tiles.rows * tiles.columns * (depth + width) * passes / rate
-        busy = tensor + groups * tiles.columns * (14 if split else 8)
-        alone = busy + 700
-    else:
-        blocks *= math.ceil(columns / tiles.columns) * tiles.split
-        steps = math.ceil(math.ceil(depth / per_panel) / tiles.split)
-        tensor = tiles.rows * tiles.columns * per_panel * passes / rate
-        loading = (tiles.rows + tiles.columns) * PANEL_BYTES / 50
-        busy = max(1.2 * tensor, loading) + 60 * split
-        alone = max(max(tensor, loading) + (350 if split else 200), 1.5 * _MEMORY_LATENCY / (tiles.stages - 1))
-    finishing = tiles.rows * width / tiles.split / 128 * (4 + _instructions(found.epilogue.body))
-    waiting = 2.5 * _MEMORY_LATENCY + 700 * (tiles.split > 1) + 5 * tiles.stages
-    each = math.ceil(blocks / machine.cores)
-    rounds = math.ceil(each / resident_blocks(found, tiles, machine))
-    cycles = max(each * (steps * busy + finishing) + waiting, rounds * (steps * alone + finishing + waiting))
-    return cycles / machine.clock
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """One loop of a point that a team can share: of `items`, each with so many `repeats` and `instructions`.
+    """One loop of a point that a team can share: of `items`, each with so many `repeats` and instructions.
 
     `steps` gives, for each access, its element's bytes and how far it moves along the items and along the points.
     """
 
     items: int
     repeats: int
-    instructions: float
+    instruction_count: float
     combines: bool
     steps: tuple[tuple[int, int | None, int | None], ...]
 
@@ -89,7 +60,7 @@ class TeamTimer:
         along = self.last_real(axes)
         accesses = (node for node in nodes if node.op == "load")
         steps = tuple((n.dtype.itemsize, self.step(n, along), self.step(n, self.fastest)) for n in accesses)
-        return Sweep(self.count(axes), repeats, _instructions(nodes), combines, steps)
+        return Sweep(self.count(axes), repeats, instructions(nodes), combines, steps)
 
     def sweeps_of(self, stage: Stage, original: Stage) -> list[Sweep]:
         free = independent_axes(original)
@@ -113,7 +84,7 @@ class TeamTimer:
         repeats = ordered * max((self.count(around) for _, around in stage.scopes), default=1)
         turns = math.ceil(items / (teams.size * teams.blocks)) * repeats
         moved = items * repeats * sum(each.dtype.itemsize for each in [*stage.loads, *(s.value for s in stage.stores)])
-        alone = turns * (2 * _instructions(stage.body) + _MEMORY_LATENCY / _LOADS_IN_FLIGHT) + _MEMORY_LATENCY
+        alone = turns * (2 * instructions(stage.body) + _MEMORY_LATENCY / _LOADS_IN_FLIGHT) + _MEMORY_LATENCY
         return machine.kernel_seconds + max(alone / machine.clock, 2 * moved / machine.memory_bytes_per_second)
 
     def seconds(self, teams: Teams) -> float:
@@ -133,7 +104,7 @@ class TeamTimer:
                 packed = (by_point if along_points > 1 else by_item) in (0, 1)
                 spread = min(together, max(1, (128 if near is None else near) * size * vector * together / 128))
                 lines += spread * (1 if far == 0 else 32 / together) * (1 if packed else vector)
-            work = turns * sweep.instructions * vector
+            work = turns * sweep.instruction_count * vector
             combining = sweep.combines * math.log2(teams.size) * along_points
             issued += max((work + 2 * combining + 10) / 4, turns * lines)
             waits = math.ceil(turns / _LOADS_IN_FLIGHT) * _MEMORY_LATENCY * (0.5 if sweep.steps else 0)
