@@ -1,11 +1,11 @@
-/* Checks each load and store of a kernel, which the compiler's sanitizers report: bounds, and races in shared memory. */
+/* Checks each load and store of a kernel, which the compiler's sanitizers report: their bounds, and races. */
 
 extern "C" int dladdr(const void *, void *(&found)[4]);
 
 namespace emulator {
 
 constexpr u32 shared_base = 1024; /* the hardware reserves what is below */
-constexpr i32 most_copies = 512, most_commits = 16;
+constexpr i32 most_copies = 512, most_commits = 16, remembered_addresses = 1 << 18;
 
 struct Touch {
     u64 time : 48, thread : 14;
@@ -16,6 +16,18 @@ struct Touch {
 /* Of a byte in shared memory. Two readers are enough to tell that it was not only the next writer's own warp. */
 struct History {
     Touch write, reads[2];
+};
+
+/* Device memory has too many addresses to remember them all, so each evicts an earlier one. */
+struct Visited {
+    const char *place;
+    Touch write, read;
+};
+
+struct Rewrite {
+    const char *place;
+    u64 bytes;
+    char before[4];
 };
 
 struct Copy {
@@ -33,7 +45,11 @@ enum Access { reading, reading_as_warp, reading_as_tile, writing, starting_copy,
 alignas(1024) static char shared_memory[most_blocks][most_shared_bytes];
 static History histories[most_blocks][most_shared_bytes];
 static Copies copies[most_blocks * most_threads];
+static Visited visited[remembered_addresses];
+static Rewrite rewrites[remembered_addresses];
+static u64 rewrite_count, launch_started;
 static bool follows_a_writer;
+static bool has_atomics; /* such a kernel orders its accesses to device memory itself, or is reporting a fault */
 
 char *shared() { return shared_memory[self->rank]; }
 
@@ -103,6 +119,29 @@ static void touch_shared(i32 rank, i32 offset, i32 bytes, Access access) {
     }
 }
 
+/* Overlapping tiles write the same values twice, which is harmless. A store is reported before it happens. */
+static void check_rewrites() {
+    for (; rewrite_count; rewrite_count--) {
+        const Rewrite &each = rewrites[rewrite_count - 1];
+        if (__builtin_memcmp(each.place, each.before, each.bytes) && !*failure)
+            snprintf(failure, sizeof failure, "a race: threads write different values to the same device memory");
+    }
+}
+
+static void visit(const char *place, u64 bytes, bool write) {
+    const auto races = [](Touch earlier) {
+        return earlier.time >= launch_started && (earlier.time < cluster_started || !happened_before(earlier));
+    };
+    Visited &last = visited[((u64)place / 4 + (u64)place % 4 * 65537) % remembered_addresses];
+    if (last.place != place) last = {place};
+    if (races(write ? last.read : last.write))
+        fail("a race: it %s device memory that another thread has %s", write ? "writes" : "reads",
+             write ? "read" : "written");
+    if (races(last.write) && rewrite_count < remembered_addresses)
+        __builtin_memcpy((rewrites[rewrite_count++] = {place, bytes}).before, place, bytes);
+    if (write || !races(last.read)) (write ? last.write : last.read) = {now, (u64)index_of(self)};
+}
+
 static void touch_global(const void *pointer, u64 bytes, bool write) {
     const u64 address = (u64)pointer;
     i64 low = -1, high = launch.allocation_count;
@@ -116,6 +155,8 @@ static void touch_global(const void *pointer, u64 bytes, bool write) {
         if (!self->follows && follows_a_writer && (write || allocation.written))
             fail("it %s device memory before follow_previous_kernel", verb);
         allocation.written |= write;
+        for (u64 offset = 0; offset < bytes && !has_atomics; offset += 4)
+            visit((const char *)pointer + offset, bytes - offset < 4 ? bytes - offset : 4, write);
         return;
     }
     void *found[4], *own[4];
@@ -134,6 +175,7 @@ static inline void touch(const void *pointer, u64 bytes, bool write) {
 
 void check_atomic(void *place, i32 bytes) {
     check_aligned(place, bytes, "an atomic operation");
+    has_atomics = true;
     if (is_near_shared(place)) shared_offset(place, bytes);
     else touch_global(place, bytes, true);
 }
@@ -200,7 +242,7 @@ void __ubsan_handle_divrem_overflow() { fail("an integer is divided by zero"); }
 
 /* What went wrong, or an empty string. */
 const char *emulate(const Launch *given) {
-    launch = *given, *failure = 0, follows_a_writer = false;
+    launch = *given, *failure = 0, follows_a_writer = has_atomics = false, launch_started = ++now;
     for (i64 each = 0; each < launch.allocation_count; each++) follows_a_writer |= launch.allocations[each].written;
     for (i32 first = 0; first < launch.blocks && !*failure; first += launch.cluster) {
         cluster_started = ++now;
@@ -209,6 +251,7 @@ const char *emulate(const Launch *given) {
             start_block(rank, first + rank);
         }
         run_cluster();
+        check_rewrites();
     }
     return failure;
 }

@@ -47,6 +47,7 @@ STORE = "if (t < 64) store_in_block(1 - block(), tile + 2 * t, x[i + t], x[i + t
     [
         ("tile[t] = x[i]; sync_block(); y[i] = tile[127 - t];", NUMBERS[:, ::-1]),
         ("tile[t] = x[i]; sync_warp(); y[i] = tile[t ^ 1];", NUMBERS ^ 1),
+        ("y[i] = 0; sync_block(); y[i ^ 64] = i;", NUMBERS ^ 64),
         ("y[i] = shuffle_word(i, 4);", NUMBERS ^ 4),
         ("y[i] = 1; if (t > 70) return; sync_block();", 1),
         ("y[i] = tile[t];", np.nan),
@@ -66,6 +67,8 @@ def test_correct_kernels_run(body, expected):
         ("tile[t] = x[i]; y[i] = tile[127 - t];", "a race"),
         ("tile[t] = x[i]; sync_warp(); y[i] = tile[t ^ 32];", "a race"),
         ("tile[t] = x[i]; sync_block(); y[i] = tile[0]; if (t == 127) tile[0] = 1;", "was read by"),
+        ("y[t] = block();", "different values to the same device memory"),
+        ("y[i] = y[i ^ 1];", "a race: it reads device memory"),
         ("if (t % 2) sync_block(); else sync_warp();", "deadlock"),
         ("y[i] = x[i + 1];", "reads 4 bytes outside device memory"),
         ("y[i - 1] = 0;", "writes 4 bytes outside device memory"),
