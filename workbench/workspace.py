@@ -5,6 +5,7 @@ from copy import deepcopy
 from functools import cached_property, lru_cache, partial
 from typing import Any, Self
 
+from workbench.analysis.choices import DROPS
 from workbench.analysis.cost import Cost
 from workbench.analysis.diff import Diff
 from workbench.analysis.machine import Gpu, Machine, Setting, stock_machine
@@ -235,7 +236,8 @@ class Workspace:
         steps = goal.steps(base.graph, self._setting_for(hardware_of(target)))
         branch = "" if base is self.history.current else f", from version {base.number}"
         mix = "".join(f"; {step.title}" for step in steps if allowed_error([step.transform]))
-        return self._commit(base, steps, f"Optimize for {target}{branch}{mix}")
+        dropped = "".join(DROPS + names for step in steps if (names := step.title.partition(DROPS)[2]))
+        return self._commit(base, steps, f"Optimize for {target}{branch}{mix}{dropped}")
 
     def recipe(self, version: VersionKey | None = None) -> Recipe:
         """The steps from the first version to the current one (or to another), for `replay` on another model."""

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from workbench.analysis.choices import dropped_choices
 from workbench.analysis.machine import Setting
 from workbench.errors import NotApplicable
 from workbench.ir import Graph, Node, TensorType, verify
@@ -141,6 +142,7 @@ class Transform:
         for name in graph.outputs:
             if name in result.outputs and result.type(name) != self.output_type(graph.type(name)):
                 raise NotApplicable(f"{self} would change the type of the output {name!r}")
+        title += dropped_choices(graph, result, setting)
         # The source model may stand in for the graph only while no step can have changed what the graph means.
         return result if all_ours(self) else replace(result, fallback=None), title
 
