@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Protocol, Self
@@ -16,7 +17,7 @@ from workbench.ir.graph import Graph
 from workbench.ir.integers import Sizes, Symbol, symbols_of
 from workbench.ir.kernel import Kernel, Operator
 from workbench.ir.scalar import Buffer
-from workbench.ir.types import TensorType, concrete
+from workbench.ir.types import DType, TensorType, concrete
 
 # The type of a value that only the driver handles: a list of arrays, None for an empty optional, an array of
 # strings, or an array whose rank is not known before the run.
@@ -28,6 +29,10 @@ class Driver(Protocol):
 
     @property
     def sizes(self) -> Sizes: ...
+
+    @property
+    def seed(self) -> int:
+        """For random numbers. It lasts a whole run, so that a backward pass which draws again gets the same."""
 
     def call(self, graph: Graph, operands: Sequence[Any]) -> list[Any]:
         """Run a graph on the same target. It is compiled once."""
@@ -95,6 +100,7 @@ class Loop(DriverOperator):
 
     body: Graph = field(repr=False)
     carried: int
+    stacked_dtypes: tuple[DType | None, ...] = field(default=(), repr=False)  # for a dynamic stack of no trips
 
     def run(self, driver: Driver, operands: Sequence[Any]) -> Sequence[Any]:
         most, going, *rest = operands
@@ -108,16 +114,17 @@ class Loop(DriverOperator):
             for stack, value in zip(stacks, rest[self.carried :], strict=True):
                 stack.append(value)
         types = self.results[self.carried :]
-        return [*state, *(_stacked(stack, found, driver.sizes) for stack, found in zip(stacks, types, strict=True))]
+        described = itertools.zip_longest(stacks, types, self.stacked_dtypes)
+        return [*state, *(_stacked(stack, found, dtype, driver.sizes) for stack, found, dtype in described)]
 
 
-def _stacked(values: list[np.ndarray], result: TensorType, sizes: Sizes) -> np.ndarray:
+def _stacked(values: list[np.ndarray], result: TensorType, dtype: DType | None, sizes: Sizes) -> np.ndarray:
     if len(shapes := {value.shape for value in values}) > 1:
         raise InputError(f"a value that the loop stacks changes its shape: {' and '.join(map(str, sorted(shapes)))}")
     if values:
         return np.stack(values)
     if result == DYNAMIC:
-        return np.empty(0, np.float32)
+        return np.empty(0, np.float32 if dtype is None else dtype)
     unbound = {symbol.name: 0 for extent in result.shape for symbol in symbols_of(extent)}
     return np.empty(concrete(result.shape, {**unbound, **sizes}), result.dtype)
 

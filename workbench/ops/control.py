@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from workbench.errors import InvalidGraph
-from workbench.ir import Graph, GraphBuilder, Int, Symbol, TensorType
+from workbench.ir import DType, Graph, GraphBuilder, Int, Symbol, TensorType
 from workbench.ir.integers import maximum, symbols_of
 from workbench.ir.regions import DYNAMIC, Extents, Forward, If, Loop
 from workbench.ir.types import BOOL, INT64, concrete
@@ -168,6 +168,7 @@ class Trip:
     carried: Sequence[Tensor]
     stacked: Sequence[Tensor] = ()
     condition: Tensor | None = None
+    stacked_dtypes: Sequence[DType | None] = ()  # what is known of those that are dynamic
 
 
 type Step = Callable[[Body, Tensor, list[Tensor]], Trip]
@@ -228,5 +229,5 @@ def loop(
         each = joiner.join(tensor.type)
         results.append(each if each == DYNAMIC else TensorType(each.dtype, (count, *each.shape)))
     finished = body.finish([going, *trip.carried, *trip.stacked])
-    op = Loop(finished, len(carried), results=tuple(results), binds=tuple(joiner.symbols))
+    op = Loop(finished, len(carried), tuple(trip.stacked_dtypes), results=tuple(results), binds=tuple(joiner.symbols))
     return Tensor.all_of(graph, op, most, first, *carried, *body.captured)

@@ -127,6 +127,7 @@ class Site:
         if scope.in_loop and scope.may_draw(node):
             self.read[TRIP] = scope.tensor(TRIP)
         self.inputs = [self.read.get(name) for name in node.input]
+        self.known_types: dict[str, onnx.TypeProto] = {}  # in the subgraph that was lowered last
         self._before = len(self.graph.nodes), len(self.graph.values), len(self.graph.requirements)
 
     def new_values(self) -> set[str]:
@@ -220,6 +221,7 @@ class Site:
             if name not in inner.bound:
                 inner.add_weight(name, weight)
         inner.lower_all(proto.node)
+        self.known_types = inner.declared
         return [inner.tensor(info.name) for info in proto.output]
 
     def inside(self, body: Body) -> Site:

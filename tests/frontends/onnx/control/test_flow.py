@@ -3,7 +3,7 @@ import pytest
 from onnx import helper
 
 import workbench as wb
-from support import MACHINE, normal, onnx_model
+from support import MACHINE, normal, onnx_model, run_onnxruntime
 
 TRUE, FALSE = np.array(True), np.array(False)
 
@@ -132,3 +132,18 @@ def test_recurrent_layers_in_both_directions_with_lengths(agrees, op, gates, att
     )
     model.graph.node[0].attribute.extend(helper.make_attribute(*each) for each in attributes.items())
     agrees(model, {"x": normal(4, 3, 3), "lengths": np.int32([4, 1, 3]), "h": normal(2, 3, 5)})
+
+
+@pytest.mark.parametrize("declared", ["out", "int64[] out"])
+def test_a_loop_of_no_trips_keeps_the_type_of_a_stack_whose_rank_is_open(declared):
+    model = onnx_model(f"""g (int64 trips, int64[6] x, int64[r] shape) => (int64[] y) {{
+        y = Loop(trips, "") <body = step (int64 i, bool going) => (bool again, {declared}) {{
+            again = Identity(going)
+            out = Reshape(x, shape)
+        }}>
+    }}""")
+    program = wb.load(model, machine=MACHINE).compile("reference")
+    for trips in (0, 2):
+        feed = {"trips": np.array(trips), "x": np.arange(6), "shape": np.array([2, 3])}
+        found, expected = program(feed)["y"], run_onnxruntime(model, feed)["y"]
+        assert found.dtype == expected.dtype and found.tolist() == expected.tolist()

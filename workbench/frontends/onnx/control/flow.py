@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import onnx
 
 from workbench.errors import ModelError
-from workbench.frontends.onnx.declared import our_type
+from workbench.frontends.onnx.declared import dtype_of, our_type
 from workbench.frontends.onnx.registry import NeedsValue, lowers, require_tensors
-from workbench.ir import Requirement, Symbol
+from workbench.ir import DType, Requirement, Symbol
 from workbench.ir.regions import DYNAMIC, Forward
 from workbench.ops import Gather, Tensor
 from workbench.ops.broadcasting import normalize_axis
@@ -26,8 +26,8 @@ def flipped(x: Tensor, axis: int = 0) -> Tensor:
     return x.slice({axis: (None, None, -1)})
 
 
-def _stackable(values: Sequence[Tensor], body: onnx.GraphProto, site: Site) -> list[Tensor]:
-    """The body's last outputs. A dynamic one takes its declared type, which a stack of no trips must have too."""
+def _trip(results: Sequence[Tensor], carried: int, body: onnx.GraphProto, site: Site, going: Tensor | None) -> Trip:
+    """Of the body that was lowered last. What it stacks keeps all that is known of its type, for a loop of no trips."""
 
     def typed(value: Tensor, info: onnx.ValueInfoProto) -> Tensor:
         if value.type != DYNAMIC or site.scope.exact:
@@ -36,7 +36,17 @@ def _stackable(values: Sequence[Tensor], body: onnx.GraphProto, site: Site) -> l
         binds = tuple(extent for extent in found.shape if isinstance(extent, Symbol))
         return value.apply(Forward(results=(found,), binds=binds))
 
-    return list(map(typed, values, body.output[len(body.output) - len(values) :]))
+    def element(value: Tensor, info: onnx.ValueInfoProto) -> DType | None:
+        source = value.graph.producer(value.name)
+        found = value.graph.type(source.inputs[0]) if source and isinstance(source.op, Forward) else value.type
+        if found != DYNAMIC:
+            return found.dtype
+        code = site.known_types[info.name].tensor_type.elem_type or info.type.tensor_type.elem_type
+        return dtype_of(code) if code else None
+
+    stacked = results[carried:]
+    infos = body.output[len(body.output) - len(stacked) :]
+    return Trip(results[:carried], list(map(typed, stacked, infos)), going, list(map(element, stacked, infos)))
 
 
 @lowers("If")
@@ -58,7 +68,7 @@ def while_loop(
 ) -> list[Tensor]:
     def step(inner: Body, trip: Tensor, carried: list[Tensor]) -> Trip:
         going, *results = site.subgraph(body, [trip, Tensor.constant(inner.graph, True), *carried], inner, trip)
-        return Trip(results[: len(carried)], _stackable(results[len(carried) :], body, site), going)
+        return _trip(results, len(carried), body, site, going)
 
     return loop(site.graph, trips or ENDLESS, initial, step, condition, exact=site.scope.exact)
 
@@ -87,7 +97,7 @@ def scan(
     def step(inner: Body, trip: Tensor, carried: list[Tensor]) -> Trip:
         slices = [inner.capture(x).apply(Gather(axis), trip) for x, axis in scanned]
         results = site.subgraph(body, [*carried, *slices], inner, trip)
-        return Trip(results[:states], _stackable(results[states:], body, site))
+        return _trip(results, states, body, site, None)
 
     results = loop(site.graph, length, inputs[:states], step, exact=site.scope.exact)
     for place, stack in enumerate(results[states:]):
