@@ -48,10 +48,12 @@ def parts():
         Cost, NodeCost, Diff, Suggestion, History, Version, Program, Verification, Profile, Comparison, Recipe, Replay,
         Export,
     ]  # fmt: skip
-    raised = [each for each in vars(errors).values() if isinstance(each, type) and each is not wb.WorkbenchError]
+    raised = [
+        each for each in vars(errors).values() if isinstance(each, type) and wb.WorkbenchError in each.__mro__[1:]
+    ]
     planning = [name for name in distributed.__all__ if not _is_step(getattr(distributed, name))]
     return {
-        "Starting": _named("wb", wb, ["load", "trace", "jit", "from_torch", "open", "example"]),
+        "Starting": _named("wb", wb, ["load", "trace", "jit", "from_torch", "open", "example", "seeded"]),
         "The workspace": _named("wb", wb, ["Workspace"]),
         "Results": {each.__name__: each for each in results},
         "Within a traced function": _named("wb", wb, ["map", "reduce", "iterate", "loop"]),

@@ -66,8 +66,8 @@ assert result.indices.tolist() == [1, 2]
 - Sums, products of matrices, norms and activations of float16 and bfloat16 compute in float32 and round once.
 - Products of quantised tensors are exact, in int32.
 - Random operators hash a seed and each element's position, so a node draws the same numbers on every target and at
-  every thread count. Each trip of a loop draws afresh, and nodes without a `seed` are independent of each other. But
-  every run of a program repeats the same numbers: where runs must differ, feed the noise as an input.
+  every thread count. Each trip of a loop draws afresh, and nodes without a `seed` are independent of each other. Those
+  also draw afresh on each run, except within `with wb.seeded(n):`; a node with a `seed` repeats its numbers.
 
 ## Operators
 

@@ -79,7 +79,7 @@ def assert_distributed(ws, feeds, expected, backend="reference", **tolerances):
         inputs = take_inputs(graph, feed)
         sizes = find_sizes(graph, inputs)
         with ThreadPoolExecutor(count) as pool:
-            runs = [pool.submit(each.run, sizes, {} if rank else inputs) for rank, each in enumerate(programs)]
+            runs = [pool.submit(each.run, sizes, {} if rank else inputs, 0) for rank, each in enumerate(programs)]
         assert_same(runs[0].result(), expected(feed), **tolerances)
         assert all(run.result() for run in runs)
         assert all(each.empty() for each in queues.values())

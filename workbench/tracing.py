@@ -312,7 +312,9 @@ def jit(
     ... def scale(x, factor=2):
     ...     x *= factor
     >>> x = np.ones(2)
-    >>> scale(x); scale(x, 5); x
+    >>> scale(x)
+    >>> scale(x, 5)
+    >>> x
     array([10., 10.])
     """
     if function is None:

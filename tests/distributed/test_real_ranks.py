@@ -144,6 +144,15 @@ def test_a_large_stencil_is_cut_into_interior_and_borders(two):
     np.testing.assert_array_equal(measure(program, feed).traffic.matrix, predict(ws, feed=feed).traffic.matrix)
 
 
+def test_ranks_agree_on_random_numbers_that_differ_from_run_to_run(two):
+    text = "g (float[6, 1] x) => (float[6, 8] y) { noise = RandomNormal<shape = [8]>() y = Add(x, noise) }"
+    ws = wb.load(onnx_model(text), machine=MACHINE)
+    ws.apply(ByBatch(2))
+    program = ws.compile("mpi", on=two, backend="reference")
+    first, second = (program({"x": np.zeros((6, 1), np.float32)})["y"] for _ in range(2))
+    assert (first == first[0]).all() and (first != second).all()
+
+
 def test_a_replaced_parameter_reaches_the_ranks(two):
     text = "g (float[2, 6] x, float[6, 4] w) => (float[2, 4] y) { y = MatMul(x, w) }"
     model = onnx_model(text, w=normal(6, 4))

@@ -4,7 +4,7 @@ import copy
 import time
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from workbench.ir.arrays import as_bytes
 from workbench.ir.graph import check_requirements
 from workbench.ir.integers import evaluate
 from workbench.ir.regions import DYNAMIC, DriverOperator
+from workbench.ops.random import seed_for_a_run
 
 _REMEMBERED = 256  # input shapes, and graphs that were lowered during a run
 
@@ -97,6 +98,7 @@ class Scope:
 
     program: "DrivenProgram"
     sizes: dict[str, int]
+    seed: int = field(default_factory=seed_for_a_run)
 
     def call(self, graph: Graph, operands: Sequence[Any]) -> list[Any]:
         routine = self.program.routine(graph)
@@ -106,7 +108,7 @@ class Scope:
             for name, operand in zip(graph.inputs, operands, strict=True)
         }
         graph.check_sizes(sizes)
-        values = routine.run(Scope(self.program, sizes), inputs)
+        values = routine.run(Scope(self.program, sizes, self.seed), inputs)
         return [values[name] for name in graph.outputs]
 
     def run_node(self, node: Node, values: Values, clock: np.ndarray | None) -> Values:

@@ -12,6 +12,7 @@ from workbench.backends.program import Arrays, Feed, find_sizes, take_inputs
 from workbench.distributed.program import all_outputs
 from workbench.errors import InputError
 from workbench.ir import Graph, Stored
+from workbench.ops.random import seed_for_a_run
 from workbench.transforms.distribution import rank_graph
 from workbench.transforms.distribution.plan import connected
 
@@ -29,10 +30,11 @@ def run_batch(graph: Graph, setting: Setting, feed: Feed, threads: int | None = 
     inputs = take_inputs(graph, feed)
     sizes = find_sizes(graph, inputs)
     threads = threads or thread_share(world.allgather(this_process()), world.rank)
+    seed = world.bcast(seed_for_a_run())
     try:
         parameters = {name: Stored(inputs[name].view()) for name in graph.defaults}
         program = RankProgram(rank_graph(graph, setting, grid, world.rank, parameters), setting, Wire(world), threads)
-        outputs = program.run(sizes, {} if world.rank else inputs)
+        outputs = program.run(sizes, {} if world.rank else inputs, seed)
     except BaseException as error:
         # The others would wait for this rank for ever.
         write_fault(world.rank, error)

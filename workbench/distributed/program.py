@@ -22,6 +22,7 @@ from workbench.distributed.ranks import Ranks, shared_ranks
 from workbench.errors import InputError
 from workbench.ir import Graph, Stored
 from workbench.ir.arrays import as_bytes
+from workbench.ops.random import seed_for_a_run
 from workbench.saving.archive import dumps
 from workbench.transforms.distribution import rank_graph
 from workbench.transforms.distribution.plan import connected
@@ -103,6 +104,7 @@ class MpiProgram(Program):
         sizes = find_sizes(self.graph, inputs)
         given = {name: as_bytes(array) for name, array in inputs.items() if name not in self._parameters}
         header = {"do": "run", "program": self._number, "sizes": sizes, "ranks": self.count, "timed": timed}
+        header["seed"] = seed_for_a_run()  # ranks that hold the same value must draw the same numbers
         with self.ranks.lock:
             for name, held in self._parameters.items():
                 if inputs[name] is not held and not np.array_equal(as_bytes(inputs[name]), as_bytes(held)):

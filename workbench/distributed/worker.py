@@ -62,12 +62,12 @@ class Worker:
         }
         if header["timed"]:
             self.wire.barrier(np.arange(header["ranks"]))
-            outputs = program.run(sizes, inputs, timeline := np.zeros(len(graph.nodes) + 1))
+            outputs = program.run(sizes, inputs, header["seed"], timeline := np.zeros(len(graph.nodes) + 1))
             answer["seconds"] = dict(zip(graph.nodes, np.diff(timeline).tolist(), strict=True))
             answer["sent"] = self.wire.sent[: header["ranks"]].tolist()
             answer["sent by node"] = program.session.sent_by_node
         else:
-            outputs = program.run(sizes, inputs)
+            outputs = program.run(sizes, inputs, header["seed"])
         if self.wire.rank:
             return Note(answer)
         shapes = {name: array.shape for name, array in outputs.items()}

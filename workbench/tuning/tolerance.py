@@ -19,6 +19,7 @@ from workbench.analysis.products import products
 from workbench.backends.program import Arrays, Feed, Program
 from workbench.errors import InputError
 from workbench.ir import Graph
+from workbench.ops.random import seeded
 from workbench.transforms.base import Draft
 from workbench.transforms.encodings import LONGEST_BLOCK
 from workbench.transforms.halving import HalvePrecision
@@ -130,6 +131,7 @@ def _with(mix: Mix, steps: Sequence[Lowering]) -> Mix:
     return {**mix, **{step.node: step for step in steps}}
 
 
+@seeded(0)
 def mix_precisions(
     graph: Graph, setting: Setting, tolerance: float, feeds: Sequence[Feed], compile_: Callable[[Graph], Program]
 ) -> MixPrecisions | None:

@@ -18,6 +18,7 @@ from workbench.backends.reference import ReferenceProgram
 from workbench.errors import InputError, UnmetRequirement, WorkbenchError
 from workbench.ir import DType, Graph, Sizes
 from workbench.ir.types import is_float, is_integer, number_info
+from workbench.ops.random import seeded
 from workbench.tuning.cutout import exposing
 from workbench.units import counted
 
@@ -194,6 +195,7 @@ def _first_wrong_value(
     return next(((value, fault) for value, fault in zip(values, faults, strict=True) if fault), None)
 
 
+@seeded(0)
 def verify_steps(
     steps: Sequence[Numbered],
     feed: Feed | None,

@@ -16,6 +16,7 @@ from workbench.backends.targets import TARGETS
 from workbench.ir import Graph, GraphBuilder, Sizes
 from workbench.ir.types import concrete
 from workbench.ops.communication import OnRank
+from workbench.ops.random import seeded
 from workbench.transforms.distribution.overlap import ARRIVAL
 from workbench.transforms.distribution.ranks import tuned
 
@@ -51,12 +52,13 @@ class RankProgram:
         self.graph, self.wire = builder.finish(), wire
         self.program = TARGETS[backend](self.graph, setting, threads)
 
-    def run(self, sizes: Sizes, inputs: Arrays, timeline: np.ndarray | None = None) -> Arrays:
-        """Only the first rank has `inputs`, and only its outputs hold anything."""
+    def run(self, sizes: Sizes, inputs: Arrays, seed: int, timeline: np.ndarray | None = None) -> Arrays:
+        """Only the first rank has `inputs`, and only its outputs hold anything. All have the same `seed`."""
         self.wire.sent[:] = 0
         types = {name: self.graph.type(name) for name in self.graph.inputs}
         arrays = {
             name: inputs[name] if name in inputs else np.empty(concrete(found.shape, sizes), found.dtype)
             for name, found in types.items()
         }
-        return self.program.run(arrays, timeline)
+        with seeded(seed):
+            return self.program.run(arrays, timeline)

@@ -1,6 +1,7 @@
 import math
 
 import numpy as np
+import onnxruntime
 import pytest
 from single_node import Fed, fed, run_node
 
@@ -40,6 +41,51 @@ def test_nodes_without_a_seed_are_independent_after_optimisation():
     ws = wb.load(onnx_model(text), machine=MACHINE)
     ws.optimize("cpu")
     assert ws.compile("reference")({"x": np.zeros(COUNT)})["y"].var() == pytest.approx(2, rel=0.05)
+
+
+def noisy():
+    text = "g (float[n, 8] x) => (float[n, 8] y) { noise = RandomNormalLike(x) y = Mul(x, noise) }"
+    return wb.load(onnx_model(text), machine=MACHINE), {"x": np.ones((4, 8), np.float32)}
+
+
+def test_without_a_seed_every_run_draws_afresh(target):
+    ws, feed = noisy()
+    ws.optimize("cpu")
+    program = ws.compile(target)
+    assert len(np.unique([program(feed)["y"] for _ in range(3)])) > 90
+    with wb.seeded(7):
+        first, second = program(feed)["y"], ws.compile("reference")(feed)["y"]
+    np.testing.assert_allclose(first, second, atol=1e-5)
+    with wb.seeded(8):
+        assert (program(feed)["y"] != first).all()
+    assert ws.verify(feed, target=target).ok
+    with pytest.raises(wb.WorkbenchError, match="a seed is a whole number"), wb.seeded(-1):
+        program(feed)
+
+
+def test_fresh_draws_outlast_saving_and_export(tmp_path):
+    ws, feed = noisy()
+    ws.optimize("cpu")
+    ws.save(tmp_path / "study.wbench")
+    program = wb.open(tmp_path / "study.wbench").compile("reference")
+    assert (program(feed)["y"] != program(feed)["y"]).all()
+    ws.export(tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    assert (session.run(None, feed)[0] != session.run(None, feed)[0]).all()
+
+
+def test_a_backward_pass_sees_the_numbers_that_the_forward_pass_drew():
+    text = """g (float[8] x, int64 trips) => (float loss) {
+        y = Loop(trips, "", x) <body = step (int64 i, bool going, float[8] v) => (bool again, float[8] w) {
+            again = Identity(going)
+            noise = RandomUniformLike <low = 1.0, high = 2.0> (v)
+            w = Mul(v, noise)
+        }>
+        loss = ReduceSum <keepdims = 0> (y)
+    }"""
+    program = wb.load(onnx_model(text), machine=MACHINE).gradient(of="loss", wrt=["x"]).compile("reference")
+    found = program({"x": np.ones(8, np.float32), "trips": 3})
+    assert found["x_grad"].sum() == pytest.approx(found["loss"], rel=1e-5)
 
 
 def test_each_trip_of_a_loop_draws_afresh():

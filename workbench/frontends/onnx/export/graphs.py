@@ -9,7 +9,8 @@ from workbench.frontends.onnx.export.unfusing import Piece, Unfused
 from workbench.frontends.onnx.export.writer import Body, NoForm, Wire, Writer
 from workbench.ir import Graph, Kernel, TensorType
 from workbench.ir.regions import Extents, Forward, If, Loop
-from workbench.ir.types import BOOL, FLOAT32
+from workbench.ir.types import BOOL, FLOAT32, INT64
+from workbench.ops.random import RunSeed
 
 
 class Refused(NoForm):
@@ -117,7 +118,7 @@ def _if(writer: Writer, op: If, kernel: Kernel, condition: Wire, *operands: Wire
     return writer.many("If", [condition], [each.dtype for each in op.results], then_branch=then, else_branch=otherwise)
 
 
-@form(Loop, "body carried results binds")
+@form(Loop, "body carried stacked_dtypes results binds")
 def _loop(writer: Writer, op: Loop, kernel: Kernel, most: Wire, going: Wire, *operands: Wire) -> Sequence[Wire]:
     trip, *state = (
         (Wire((found := op.body.type(name)).dtype, name), found) for name in op.body.inputs[: 1 + op.carried]
@@ -135,6 +136,12 @@ def _extents(writer: Writer, op: Extents, kernel: Kernel, extents: Wire) -> list
         return writer.cast(writer.op("ConstantOfShape", shape, dtype=FLOAT32), BOOL)
 
     return [carrier(place) for place in range(len(op.results))]
+
+
+@form(RunSeed, "results binds")
+def _run_seed(writer: Writer, op: RunSeed, kernel: Kernel) -> Wire:
+    (drawn,) = writer.many("RandomUniform", [], [FLOAT32], shape=[1], high=2.0**62)
+    return writer.reshape(writer.cast(drawn, INT64), ())
 
 
 @form(Forward, "results binds")

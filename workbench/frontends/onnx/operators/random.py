@@ -1,4 +1,4 @@
-"""Random operators. A node's values follow from its seed, or without one from its name, and repeat on every run."""
+"""Random operators. A node's values follow from its seed, or without one from its name and the seed of the run."""
 
 import zlib
 from collections.abc import Sequence
@@ -15,6 +15,13 @@ from workbench.ir.scalar import const, reduce, select
 from workbench.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64
 from workbench.ops import Fill, Random, Scan, Softmax, Tensor, pointwise, tabulate
 from workbench.ops.elements import known_array
+from workbench.ops.random import RunSeed
+
+
+def _run_seed(graph: GraphBuilder) -> Tensor:
+    """One for each graph, since each ends a native segment."""
+    earlier = next((node for node in graph.nodes.values() if isinstance(node.op, RunSeed)), None)
+    return Tensor(graph, earlier.outputs[0]) if earlier else Tensor.of(graph, RunSeed())
 
 
 def draw(
@@ -26,13 +33,15 @@ def draw(
     normal: bool = False,
 ) -> Tensor:
     """In float64 for that type, and otherwise in float32. Inside a loop, `trip` counts its trips."""
+    streams = [] if trip is None else [trip]
     if seed is None:
         # Unnamed nodes can share a stem, but never their place in the graph.
         key = zlib.crc32(graph.stem.encode()) << 32 | len(graph.nodes)
+        streams.append(_run_seed(graph))
     else:
         key = seed if isinstance(seed, int) else int(np.float64(seed).view(np.int64))
     op = Random(tuple(shape), key, normal, FLOAT64 if dtype == FLOAT64 else FLOAT32)
-    return Tensor.of(graph, op) if trip is None else trip.apply(op)
+    return Tensor.of(graph, op, *streams)
 
 
 def _drawn_like(
