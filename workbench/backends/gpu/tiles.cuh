@@ -87,6 +87,7 @@ INLINE void multiply_split(f32 (&sums)[columns / 2], const u32 (&left)[4], const
     const i32 panel = step / 4 * 128 * columns;
     publish_registers();
     multiply<bfloat16, columns, false>(sums, correction, corrections + panel, step % 4, add);
+    publish_registers(); /* only products of one shape are ordered without it */
     multiply<tf32, columns, false>(sums, high, right + panel, step % 4, true);
     commit_products();
 }
