@@ -1,5 +1,6 @@
 """Real JupyterLab in real Chromium. Each test also fails on a console error or a request to another host."""
 
+import base64
 import re
 import shutil
 
@@ -165,7 +166,8 @@ def test_parts_follow_code_and_a_saved_notebook_keeps_its_pictures(notebook, lab
     nb.page.locator(".wb-parts").get_by_role("button", name="Recognize gelu").click()
     expect(nb.slot("header")).to_contain_text("Recognize gelu")
     nb.click("Run", "tab")
-    nb.widget.locator(".wb-plot svg").first.wait_for()
+    nb.click("Memory")
+    nb.page.locator(".wb-saved-plot").wait_for(state="attached")
     nb.command("docmanager:save")
     assert nb.path.stat().st_size < 2_000_000
 
@@ -173,9 +175,25 @@ def test_parts_follow_code_and_a_saved_notebook_keeps_its_pictures(notebook, lab
     reopened = lab.open("reopened.ipynb")
     expect(reopened.page.locator(".wb-snapshot").first).to_contain_text("Recognize gelu")
     expect(reopened.page.locator(".wb-snapshot img").first).to_be_visible()
+    plot = reopened.page.locator(".wb-snapshot").get_by_alt_text("The plot of the Run tab")
+    assert plot.evaluate("image => image.decode().then(() => image.height)") > 99
+    assert b"memory in use" in base64.b64decode(plot.get_attribute("src").partition(",")[2])
     expect(reopened.page.get_by_text("model not found").first).to_be_hidden()
     expect(reopened.page.locator(".jp-RenderedPlotly").locator("img, svg").first).to_be_visible()
     reopened.close()
+
+
+def test_a_workspace_lives_while_it_is_shown_and_no_longer(notebook):
+    show = "weights = weakref.ref(next(iter(ws.graph.constants.values())))\ndisplay(ws)\ndel ws"
+    nb = notebook(f"import gc, weakref\n{LOAD}{show}")
+    is_freed = "(gc.collect(), weights() is None)[1]"
+    nb.click("Optimize for cpu")
+    assert not nb.python(is_freed)
+    nb.click("Run", "tab")
+    nb.click("Compile")
+    expect(nb.slot("run")).to_contain_text("Done.")
+    nb.command("notebook:clear-all-cell-outputs")
+    assert any(nb.python(is_freed) or nb.page.wait_for_timeout(200) for _ in range(50))
 
 
 def test_the_first_notebook_shows_its_pictures_before_it_is_trusted_or_run(lab):

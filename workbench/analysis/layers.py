@@ -11,7 +11,8 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
+from weakref import WeakKeyDictionary
 
 import networkx as nx
 import numpy as np
@@ -194,7 +195,9 @@ def _scoped(scoped: Sequence[tuple[Path, Node]], depth: int, *, root: bool = Fal
     return Layer(path, "/".join(path[depth:]), _thinned(path, _gather_loose(path, members) if root else members))
 
 
-@lru_cache(maxsize=8)
+_LAYERS: WeakKeyDictionary[Graph, Layer] = WeakKeyDictionary()  # a stronger cache would keep the weights alive
+
+
 def layers_of(graph: Graph) -> Layer:
     """The layer that holds all of a graph.
 
@@ -202,4 +205,6 @@ def layers_of(graph: Graph) -> Layer:
     >>> [(layer.title, len(layer.members)) for layer in layers_of(wb.example("encoder").graph).layers if layer.repeats]
     [('layer', 2)]
     """
-    return _scoped([(scope_of(node), node) for node in graph.nodes.values()], 0, root=True)
+    if graph not in _LAYERS:
+        _LAYERS[graph] = _scoped([(scope_of(node), node) for node in graph.nodes.values()], 0, root=True)
+    return _LAYERS[graph]

@@ -1,17 +1,17 @@
 """The widgets. Python draws each part as HTML; the page puts it in place and reports what is clicked."""
 
 import threading
+import weakref
 from collections.abc import Collection, Sequence
 from importlib.resources import files
 from typing import Any
-from weakref import WeakValueDictionary
 
 import anywidget
 import traitlets
 from IPython import get_ipython
 from IPython.display import DisplayHandle, display
 
-from workbench.errors import InputError
+from workbench.errors import InputError, WorkbenchError
 from workbench.ir.graph import close_match
 from workbench.widgets.markup import asset, render
 from workbench.widgets.panels import PANELS, panel_html, snapshot
@@ -28,7 +28,10 @@ def plotly_script() -> bytes:
 
 
 class Workbench(anywidget.AnyWidget):
-    """The whole workbench or, with `parts`, only those. It has a trait for the HTML of each panel."""
+    """The whole workbench or, with `parts`, only those. It has a trait for the HTML of each panel.
+
+    ipywidgets keeps every open widget. So one that has left the page lets go of its workspace, and ends with it.
+    """
 
     _esm = str(asset("morph.js", "viewport.js", "page.js", "widget.js"))
     _css = str(asset("picture.css", "content.css", "workbench.css"))
@@ -36,12 +39,28 @@ class Workbench(anywidget.AnyWidget):
     showing = traitlets.List(traitlets.Unicode()).tag(sync=True)
 
     def __init__(self, views: "Views", parts: Sequence[str]) -> None:
-        super().__init__(frame=str(render("frame", parts=parts)))
+        super().__init__(frame=str(render("frame", parts=parts)), _view_count=0)
         self.add_traits(**{f"{name}_html": traitlets.Unicode().tag(sync=True) for name in PANELS})
-        self.views, self.session, self.parts = views, views.session, parts
+        self.parts = parts
+        self._views, self._held = weakref.ref(views), [views]
+        weakref.finalize(views, self.close).atexit = False
         self._saved: DisplayHandle | None = None
-        self._saved_html = ""
+        self._saved_html = self._plot_svg = ""
         self.on_msg(self._receive)
+
+    @traitlets.observe("_view_count")
+    def _hold_while_shown(self, change: Any) -> None:
+        self._held = [views] if change.new and (views := self._views()) else []
+
+    @property
+    def views(self) -> "Views":
+        if (views := self._views()) is None:
+            raise WorkbenchError("the workspace of this widget is gone")
+        return views
+
+    @property
+    def session(self) -> Session:
+        return self.views.session
 
     def redraw(self, without: Collection[str] = ()) -> None:
         """Each panel that can be seen is sent as soon as it is drawn, and the slowest to draw come last."""
@@ -56,7 +75,7 @@ class Workbench(anywidget.AnyWidget):
 
     def _snapshot(self) -> str:
         with self.session.lock:
-            return str(snapshot(self.session, self.parts or ["graph", self.session.tab]))
+            return str(snapshot(self.session, self.parts or ["graph", self.session.tab], self._plot_svg))
 
     def _ipython_display_(self) -> None:
         """The widget, then a picture that it hides: a reopened notebook has the picture but not the widget."""
@@ -72,7 +91,10 @@ class Workbench(anywidget.AnyWidget):
             self.send({"kind": "plotly"}, [plotly_script()])
             return
         try:
-            self.views.click(message)
+            if message["action"] == "plotted":
+                self._plot_svg = message["svg"]
+            else:
+                self.views.click(message)
             if self._saved and (html := self._snapshot()) != self._saved_html:
                 self._saved.update({"text/html": html}, raw=True)
                 self._saved_html = html
@@ -80,7 +102,7 @@ class Workbench(anywidget.AnyWidget):
             self.send({"kind": "done"})
 
     def __repr__(self) -> str:
-        return repr(self.session.workspace)
+        return repr(views.session.workspace) if (views := self._views()) else "<a closed workbench>"
 
 
 class Views:
@@ -138,7 +160,8 @@ class Views:
         self.redraw()
 
 
-_VIEWS: WeakValueDictionary[int, Views] = WeakValueDictionary()  # a workspace keeps its own alive, as an observer
+# A workspace keeps its own alive, as an observer.
+_VIEWS: weakref.WeakValueDictionary[int, Views] = weakref.WeakValueDictionary()
 
 
 def views_of(workspace: Workspace) -> Views:

@@ -174,8 +174,8 @@ def side_tabs(session: Session) -> Markup:
     return render("tabs", choice="side", titles={"actions": "Actions", "inspector": "Inspector"}, chosen=session.side)
 
 
-def snapshot(session: Session, parts: Collection[str]) -> Markup:
-    """What a saved notebook keeps of these parts."""
+def snapshot(session: Session, parts: Collection[str], plot_svg: str = "") -> Markup:
+    """What a saved notebook keeps of these parts. Only the page can draw a plot, so it gives the picture of that."""
     return render(
         "output",
         kind="snapshot",
@@ -184,6 +184,7 @@ def snapshot(session: Session, parts: Collection[str]) -> Markup:
         diff=(shown := session.diff),
         changes=session.changes(shown) if "diff" in parts else [],
         profile=session.profile if "run" in parts else None,
+        plot_svg=plot_svg if "run" in parts else "",
     )
 
 

@@ -59,7 +59,7 @@ async function copy(button) {
   );
 }
 
-async function drawPlots(root, loadPlotly, send) {
+async function drawPlots(root, loadPlotly, send, whenDrawn) {
   for (const element of root.querySelectorAll("[data-figure]")) {
     const plotly = await loadPlotly();
     if (element.drawn === element.dataset.figure) continue;
@@ -67,6 +67,7 @@ async function drawPlots(root, loadPlotly, send) {
     const { data, layout } = JSON.parse((element.drawn = element.dataset.figure));
     const font = { family: getComputedStyle(element).fontFamily, size: 12 };
     await plotly.react(element, data, { ...layout, font }, { displayModeBar: false });
+    whenDrawn?.(plotly, element);
     if (!isNew) continue;
     element.on("plotly_click", ({ points: [point] }) => point.customdata && send({ action: "reveal", name: point.customdata }));
     new ResizeObserver(() => element.offsetWidth && plotly.relayout(element, { autosize: true })).observe(element);

@@ -65,7 +65,14 @@ function render({ model, el }) {
   function fill(slot) {
     morph(slot, model.get(`${slot.dataset.slot}_html`));
     if (slot.dataset.slot === "graph") viewport.redrawn();
-    drawPlots(slot, loadPlotly, send);
+    drawPlots(slot, loadPlotly, send, savePlot);
+  }
+
+  // For the picture that a saved notebook keeps.
+  async function savePlot(plotly, element) {
+    const { drawn } = element;
+    const svg = await plotly.toImage(element, { format: "svg", imageDataOnly: true, width: 760, height: 370 });
+    if (drawn === element.drawn) send({ action: "plotted", svg });
   }
 
   function show() {
