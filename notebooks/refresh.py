@@ -7,6 +7,7 @@ import nbformat
 from nbclient import NotebookClient
 
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+NOTEBOOKS = [path for pattern in ("*.ipynb", "experiments/*.ipynb") for path in Path(__file__).parent.glob(pattern)]
 
 
 def refresh(path: Path) -> None:
@@ -24,5 +25,5 @@ def refresh(path: Path) -> None:
 
 
 if __name__ == "__main__":
-    for notebook_path in sys.argv[1:] or sorted(Path(__file__).parent.glob("*.ipynb")):
+    for notebook_path in sys.argv[1:] or sorted(NOTEBOOKS):
         refresh(Path(notebook_path))

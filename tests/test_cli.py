@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -71,3 +72,13 @@ def test_lab_never_overwrites_an_edited_notebook(tmp_path):
     notebook.write_text("my work")
     copy_notebooks(tmp_path / "mine")
     assert notebook.read_text() == "my work"
+
+
+def test_lab_brings_every_notebook_and_restores_a_deleted_one(tmp_path):
+    source = Path(__file__).parent.parent / "notebooks"
+    copy_notebooks(tmp_path)
+    (tmp_path / "experiments" / "staged_collectives.ipynb").unlink()
+    copy_notebooks(tmp_path)
+    copies = {path.relative_to(tmp_path): path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    shipped = [*source.glob("*.ipynb"), *source.glob("experiments/*.ipynb")]
+    assert copies == {path.relative_to(source): path.read_bytes() for path in shipped}

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import shutil
 import sys
 import zipfile
 from collections.abc import Sequence
@@ -142,7 +141,8 @@ def copy_notebooks(folder: Path) -> None:
         copy = folder / notebook.relative_to(source)
         if not copy.exists() and ".ipynb_checkpoints" not in notebook.parts:
             copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(notebook, copy)
+            with replacing(copy) as file:  # half a copy would pass for an edited one
+                file.write(notebook.read_bytes())
 
 
 def lab(options: argparse.Namespace) -> int:

@@ -1,8 +1,10 @@
 """What the notebooks share: real text as a model's inputs, the checks of exercises, and the record of an experiment."""
 
 import platform
+import re
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
+from pathlib import Path
 
 import numpy as np
 import tokenizers
@@ -46,9 +48,11 @@ def checklist(goals: Mapping[str, object]) -> None:
 def environment(*packages: str) -> str:
     """The hardware, and the versions of Python, the workbench, its compiler, NumPy and these packages."""
     machine = host_machine()
+    named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    processor = named[1] if named else "an unnamed processor"  # as on Arm
     names = ("dataflow-workbench", "ziglang", "numpy", *packages)
     return (
-        f"{machine.name}, {counted(machine.cores, 'core')}, {8 * machine.vector_bytes}-bit vectors, "
+        f"{processor}, {counted(machine.cores, 'core')}, {8 * machine.vector_bytes}-bit vectors, "
         f"{format_flops(machine.flops_per_second)}/s, {format_bytes(machine.memory_bytes_per_second)}/s from memory\n"
         f"{platform.system()} on {platform.machine()}, Python {platform.python_version()}\n"
         + ", ".join(f"{name} {version(name)}" for name in names)
