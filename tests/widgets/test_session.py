@@ -10,7 +10,7 @@ import workbench as wb
 from support import MACHINE
 from workbench.errors import InputError
 from workbench.ir import Layout
-from workbench.transforms import EveryRepeat, Everywhere, PackWeights, RecognizeGelu, Transform
+from workbench.transforms import Draft, EveryRepeat, Everywhere, PackWeights, RecognizeGelu, Transform
 from workbench.widgets import panels
 from workbench.widgets.forms import Form, offered_kinds
 from workbench.widgets.history import history_rows
@@ -98,7 +98,7 @@ def test_forms_come_from_fields_and_run_no_code(own_kinds, ws):
         order: tuple[int, ...] = ()
 
     form = Form.blank(Mine, UP)
-    controls = [field.control for field in form.fields(ws.graph)]
+    controls = [field.control for field in form.fields(Draft(ws.graph, ws.setting))]
     assert controls == ["text", "python", "number", "choice", "choice", "choice", "python"]
     with pytest.raises(InputError, match="Fill in layout"):
         form.transform()

@@ -20,7 +20,7 @@ _MOST_HINTS = 200
 
 @dataclass(frozen=True)
 class Field:
-    """`control` is "text", "number", "choice" or "python". `options` are a choice's, or hints for a text."""
+    """`control` is "text", "number", "choice" or "python". `options` are a choice's, or else hints."""
 
     name: str
     control: str
@@ -178,18 +178,21 @@ class Form:
         repeats = f"All {len(self.alike.steps)} places" if self.alike and self.is_untouched else "All repeats"
         return {"here": "Here", "repeats": repeats, "everywhere": "Everywhere"} if self.texts else {}
 
-    def fields(self, graph: Graph) -> Iterator[Field]:
+    def fields(self, graph: Draft) -> Iterator[Field]:
         named = [graph.nodes[text] for text in self.texts.values() if text in graph.nodes]
         axes = [axis.name for node in named for axis in node.kernel.all_axes]
+        candidates = [each for node in named[:1] for each in self.kind.candidates(graph, node)]
         for name, annotation in _types(self.kind).items():
             text = self.texts[name]
+            offered = list(dict.fromkeys(_text(getattr(each, name), annotation) for each in candidates))
             if choices := _choices(annotation):
                 yield Field(name, "choice", text, list(choices))
             elif annotation is str:
-                known = axes if name in self.kind.plain_text else graph.values if name == "value" else graph.nodes
+                words = axes if set(offered) <= set(axes) else offered
+                known = words if name in self.kind.plain_text else graph.values if name == "value" else graph.nodes
                 yield Field(name, "text", text, list(known)[:_MOST_HINTS])
             else:
-                yield Field(name, "number" if annotation in (int, float) else "python", text)
+                yield Field(name, "number" if annotation in (int, float) else "python", text, offered)
 
     def transform(self) -> Transform:
         if self.scope == "everywhere":

@@ -10,7 +10,7 @@ from workbench.analysis.cost import Cost
 from workbench.analysis.layers import Layer, nodes_of
 from workbench.ir import Node
 from workbench.ir.types import short_name
-from workbench.widgets.code import definition, generated_code, highlighted, layout_text, loop_nest
+from workbench.widgets.code import definition, generated_code, highlighted, is_for_gpu, layout_text, loop_nest
 from workbench.widgets.graph import title_of
 from workbench.widgets.markup import render
 from workbench.widgets.metrics import Measured, format_intensity, measured_seconds, totals_of
@@ -50,7 +50,7 @@ def _operands(cost: Cost, node: Node) -> list[Operand]:
 
 def _detail(cost: Cost, node: Node, detail: str) -> Markup:
     if detail == "code":
-        return highlighted(generated_code(cost, node), "c")
+        return highlighted(generated_code(cost, node), "cuda" if is_for_gpu(cost) else "c")
     return (
         highlighted(definition(cost.graph, node), "python")
         if detail == "definition"
@@ -73,6 +73,6 @@ def inspect_member(cost: Cost, member: Layer | Node, measured: Measured, details
         measured=measured_seconds(totals, measured) if measured else None,
         labels=Counter(each.label for each in nodes).most_common(),
         operands=_operands(cost, node) if node else [],
-        detail_titles=DETAILS,
+        detail_titles=DETAILS | {"loops": "Mapping"} if is_for_gpu(cost) else DETAILS,
         details={detail: _detail(cost, node, detail) for detail in details} if node else {},
     )

@@ -11,6 +11,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from workbench.analysis.machine import Gpu
 from workbench.units import counted, format_bytes, format_flops, format_seconds
 
 
@@ -78,6 +79,7 @@ _ENVIRONMENT = Environment(
 )
 _FORMATS = {"bytes": format_bytes, "flops": format_flops, "seconds": format_seconds}
 _ENVIRONMENT.globals.update(formats=_FORMATS, does=_does, asset=asset, relative_change=_relative_change)
+_ENVIRONMENT.tests["gpu"] = lambda machine: isinstance(machine, Gpu)
 _ENVIRONMENT.filters.update(
     _FORMATS,
     brief=_brief,

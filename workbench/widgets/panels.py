@@ -9,6 +9,8 @@ from markupsafe import Markup
 from workbench.backends.profile import Profile
 from workbench.backends.targets import TARGETS
 from workbench.errors import InputError
+from workbench.transforms import Draft
+from workbench.tuning.optimizing import MPI
 from workbench.widgets import plots
 from workbench.widgets.axes import Figure
 from workbench.widgets.code import highlighted
@@ -40,7 +42,7 @@ def header(session: Session, *, live: bool = True) -> Markup:
         session=session,
         history=workspace.history,
         cost=workspace.cost(),
-        first=workspace.cost(0),
+        first=workspace.diff(0).before,  # on the same machine as the current version
         live=live,
     )
 
@@ -95,13 +97,13 @@ def inspector(session: Session) -> Markup:
 
 
 def actions(session: Session) -> Markup:
-    form = session.form
+    form, workspace = session.form, session.workspace
     return render(
         "actions",
         session=session,
         suggestions=session.suggestions()[:_MOST_SUGGESTIONS],
         kinds=offered_kinds(),
-        fields=list(form.fields(session.workspace.graph)) if form else [],
+        fields=list(form.fields(Draft(workspace.graph, workspace.setting))) if form else [],
     )
 
 
@@ -145,6 +147,8 @@ def figures(session: Session) -> dict[str, Callable[[], Figure]]:
         found["timeline"] = partial(plots.timeline, profile)
         found["roofline"] = partial(plots.roofline, profile)
         found["accuracy"] = partial(plots.predicted_against_measured, profile)
+    else:
+        found["roofline"] = partial(plots.predicted_roofline, workspace.cost())
     found["memory"] = partial(plots.memory_over_time, profile.cost if profile else workspace.cost(), session.measured)
     if workspace.profiles:
         found["comparison"] = partial(plots.comparison, _named_profiles(workspace))
@@ -157,7 +161,7 @@ def run(session: Session) -> Markup:
     return render(
         "run",
         session=session,
-        targets=dict.fromkeys([*TARGETS, *(each.target for each in session.workspace.history if each.target)]),
+        targets=[*TARGETS, *{each.target for each in session.workspace.history} & {MPI}],
         titles=PLOT_TITLES,
         available=available,
         plot=plot,

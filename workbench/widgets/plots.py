@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from workbench.analysis.cost import Cost
 from workbench.backends.profile import KernelTime, Profile
 from workbench.units import format_bytes, format_flops, format_seconds
@@ -15,19 +17,22 @@ _LIMITS = {"compute": (BLUE, "circle"), "memory": (ORANGE, "diamond")}
 _SLOWEST = 9
 
 
-def _about(kernels: Sequence[KernelTime]) -> dict[str, Any]:
+def _about(kernels: Sequence[KernelTime], *, measured: bool = True) -> dict[str, Any]:
     """What hovering over each kernel says, and the name that a click on it selects."""
     notes = [
         f"<b>{plot_text(each.label)}</b>{f', {each.calls} calls' if each.calls > 1 else ''}<br>"
         f"{plot_text(each.name)}<br>"
-        f"{format_seconds(each.seconds)} measured, {format_seconds(each.predicted_seconds)} predicted<br>"
+        f"{f'{format_seconds(each.seconds)} measured, ' * measured}"
+        f"{format_seconds(each.predicted_seconds)} predicted<br>"
         f"{format_bytes(each.bytes)}, {format_flops(each.flops)}"
         for each in kernels
     ]
     return {"hovertext": notes, "customdata": [each.name for each in kernels]}
 
 
-def _points(kernels: Sequence[KernelTime], at: Callable[[KernelTime], tuple[float, float]]) -> list[dict[str, Any]]:
+def _points(
+    kernels: Sequence[KernelTime], at: Callable[[KernelTime], tuple[float, float]], *, measured: bool = True
+) -> list[dict[str, Any]]:
     """The area of a point shows the kernel's share of the time."""
     slowest = max((each.seconds for each in kernels), default=0) or 1
     traces = []
@@ -36,9 +41,8 @@ def _points(kernels: Sequence[KernelTime], at: Callable[[KernelTime], tuple[floa
             x, y = zip(*map(at, chosen), strict=True)
             sizes = [8 + 14 * math.sqrt(each.seconds / slowest) for each in chosen]
             marker = {"color": colour, "symbol": symbol, "size": sizes, "opacity": 0.8, "line": {"width": 0}}
-            traces.append(
-                {"mode": "markers", "name": f"{limit}-bound", "x": x, "y": y, "marker": marker, **_about(chosen)}
-            )
+            about = _about(chosen, measured=measured)
+            traces.append({"mode": "markers", "name": f"{limit}-bound", "x": x, "y": y, "marker": marker, **about})
     return traces
 
 
@@ -85,10 +89,11 @@ def timeline(profile: Profile) -> Figure:
     return figure_of(traces, x, names_axis(names), barmode="overlay")
 
 
-def roofline(profile: Profile) -> Figure:
-    machine = profile.cost.setting.machine
-    peak = machine.flops_per_second
+def roofline(profile: Profile, *, measured: bool = True) -> Figure:
+    """The roofs end at the fastest arithmetic that a kernel uses, such as the tensor cores'. Slower kinds are lines."""
+    cost, machine = profile.cost, profile.cost.setting.machine
     kernels = [each for each in profile.by_code if each.flops and each.bytes and each.seconds]
+    *lower, peak = sorted({machine.flops_per_second, *(machine.peak_for(cost.nodes[k.name].kernel) for k in kernels)})
     rates = {"memory roof": machine.memory_bytes_per_second, "cache roof": machine.cache_bytes_per_second}
     intensities = [each.flops / each.bytes for each in kernels] + [peak / rate * 3 for rate in rates.values()]
     low, high = min(intensities) / 10, max(intensities) * 10
@@ -96,10 +101,20 @@ def roofline(profile: Profile) -> Figure:
         _line(name, [low, peak / rate, high], [low * rate, peak, peak], dash)
         for (name, rate), dash in zip(rates.items(), ["solid", "dot"], strict=True)
     ]
-    points = _points(kernels, lambda each: (each.flops / each.bytes, each.flops / each.seconds))
+    for speed in lower:
+        name = "float32 multiply-adds" if speed == machine.flops_per_second else f"{format_flops(speed)}/s"
+        roofs.append(_line(name, [speed / max(rates.values()), high], [speed, speed], "dash"))
+    points = _points(kernels, lambda each: (each.flops / each.bytes, each.flops / each.seconds), measured=measured)
     speeds = [peak, *(each.flops / each.seconds for each in kernels)]
     x = log_axis("intensity (flop/B)", intensities, "{:g}".format)
-    return figure_of(roofs + points, x, log_axis("speed", speeds, lambda speed: f"{format_flops(speed)}/s"))
+    y = log_axis("speed" if measured else "predicted speed", speeds, lambda speed: f"{format_flops(speed)}/s")
+    return figure_of(roofs + points, x, y)
+
+
+def predicted_roofline(cost: Cost) -> Figure:
+    """For a version that has not run, perhaps on a machine that is not here."""
+    seconds = np.array([[each.seconds for each in cost.nodes.values()]])
+    return roofline(Profile(cost, "", seconds, seconds.sum(axis=1)), measured=False)
 
 
 def predicted_against_measured(profile: Profile) -> Figure:

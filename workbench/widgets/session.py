@@ -9,8 +9,10 @@ from typing import Any
 
 from workbench.analysis.diff import Diff
 from workbench.analysis.layers import Layer, nodes_of
+from workbench.analysis.machine import Gpu
 from workbench.backends.profile import Profile
 from workbench.errors import InputError, WorkbenchError
+from workbench.history import hardware_of
 from workbench.ir import Node
 from workbench.transforms import Draft
 from workbench.transforms.base import KINDS
@@ -59,7 +61,8 @@ class Session:
     def __init__(self, workspace: Workspace, redraw: Callable[[], None] = lambda: None) -> None:
         self.workspace, self.redraw = workspace, redraw
         self.lock = threading.RLock()  # clicks, cells and jobs each have their own thread
-        self.tab, self.side, self.metric, self.plot, self.target = "graph", "actions", "predicted", "slowest", "cpu"
+        self.tab, self.side, self.metric, self.plot = "graph", "actions", "predicted", "slowest"
+        self.target = "gpu" if isinstance(workspace.machine, Gpu) else "cpu"
         self.change, self.show_code, self.detail = 0, False, "definition"
         self.folding = Folding()
         self.selection: Key | None = None
@@ -89,6 +92,8 @@ class Session:
         self._seen = workspace.history.current, workspace.sizes
         if (current := workspace.history.current) is not version:
             self.discard()
+            if current.hardware and hardware_of(self.target) not in (None, current.hardware):
+                self.target = current.hardware
             self.compared = (version.number, current.number) if version in current.path else None
             if self.selection and self.selection[0] == "node" and not self.selected:
                 became = workspace.diff(version, current).became
@@ -230,9 +235,10 @@ class Session:
 
     @action
     def edit(self, **fields: str) -> None:
-        """The form's own control is named so that no field of a dataclass can be."""
+        """The form's own controls are named so that no field of a dataclass can be."""
         if self.form:
-            texts = {name: fields.get(name, text) for name, text in self.form.texts.items()}
+            old = self.form.texts
+            texts = {name: fields.get(f"other-{name}") or fields.get(name, text) for name, text in old.items()}
             self._preview(replace(self.form, texts=texts, scope=fields.get("the-scope", self.form.scope)))
 
     @action
