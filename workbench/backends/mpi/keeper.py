@@ -32,6 +32,7 @@ def _end_descendants() -> None:
 
 def main(caller: str, address: str, *command: str) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # the mask is inherited from the calling thread
     try:
         launcher = subprocess.Popen(command)
         while launcher.poll() is None and os.getppid() == int(caller):
