@@ -434,3 +434,15 @@ def test_annotations_may_name_what_was_never_imported():
         return wb.map(element, len(x))
 
     assert wb.jit(doubled, target="reference")(np.ones(2)).tolist() == [2, 2]
+
+
+def test_constructors_are_still_traced_once_the_interpreter_has_specialised_a_loop():
+    def shifted(x):
+        for _ in range(20):
+            fresh = np.zeros(4)
+            fresh[1:] = x[:-1]
+            x = fresh + 1
+        return x
+
+    x = np.arange(4.0)
+    np.testing.assert_array_equal(trace(shifted, x).compile("reference")(x), [1, 2, 3, 4])

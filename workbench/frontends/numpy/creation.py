@@ -7,6 +7,7 @@ contents never change: every other thread, and every library, gets the original.
 
 import dis
 import functools
+import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -161,7 +162,13 @@ def _lookups(code: CodeType) -> dict[int, tuple[str, bool]]:
     listing = list(dis.get_instructions(code))
     calls = {start(each) for each in listing if each.opname.startswith("CALL") and None not in start(each)}
     reads = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
-    return {each.offset: (each.argval, start(each) in calls) for each in listing if each.opname in reads}
+    # Once Python 3.12 has specialised a lookup, its frame points into the inline cache behind the instruction.
+    return {
+        offset: (each.argval, start(each) in calls)
+        for each, following in itertools.pairwise(listing)
+        if each.opname in reads
+        for offset in range(each.offset, following.offset, 2)
+    }
 
 
 def _takes_arrays(value: Any) -> bool:
