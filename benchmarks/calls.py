@@ -16,7 +16,7 @@ import pstats
 import re
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import chdir
 from dataclasses import dataclass, field
@@ -33,6 +33,7 @@ from benchmarks import strangers
 from workbench import distributed as dist
 from workbench.units import format_bytes, format_seconds
 from workbench.widgets.graph import key_of
+from workbench.widgets.jobs import PHASES
 from workbench.widgets.panels import folded_graph
 
 MACHINE = "avx512-2core"
@@ -60,7 +61,7 @@ class Meter:
         Path("/proc/self/clear_refs").write_text("5")  # brings the peak down to the present size
         resident, start = _resident_bytes("VmRSS"), self.clock()
         result = profiler.runcall(call) if name == self.profiled else call()
-        self.figures[name] = self.clock() - start, _resident_bytes("VmHWM") - resident
+        self.figures[name] = self.clock() - start, max(_resident_bytes("VmHWM") - resident, 0)
         if name == self.profiled:
             pstats.Stats(profiler).sort_stats("cumulative").print_stats(40)
         return result
@@ -123,7 +124,7 @@ def distributing(meter: Meter, ws: wb.Workspace) -> None:
         meter("dist.measure", dist.measure, program, ws.example_inputs())
 
 
-def clicking(meter: Meter, ws: wb.Workspace) -> None:
+def clicking(meter: Meter, ws: wb.Workspace, jobs: Sequence[str] = ()) -> None:
     widget = meter("ws.view", ws.view)
     session = widget.session
 
@@ -158,32 +159,41 @@ def clicking(meter: Meter, ws: wb.Workspace) -> None:
     click("compare", before=0, after=ws.history.current.number)
     for tab in ("history", "run"):
         click("choose", tab, tab=tab)
-    click("start", "profile", job="profile")
+    for job in jobs:
+        click("start", job, job=job)
     click("checkout", version=0)
     click("dismiss")
 
 
-def workspace_calls(meter: Meter, name: str, opener: Callable[[], wb.Workspace], *more: Callable[..., None]) -> None:
-    ws = meter(name, opener)
-    for calls in (editing, running, saving, *more):
-        calls(meter, ws)
+def loaded(model: object) -> wb.Workspace:
+    return wb.load(model, sizes=SIZES, machine=MACHINE)
 
 
 def gated(meter: Meter, blocks: int) -> None:
-    opener = partial(wb.load, strangers.gated_network(blocks), sizes=SIZES, machine=MACHINE)
-    workspace_calls(meter, "wb.load", opener, searching, distributing)
-    clicking(meter, opener())
+    ws = meter("wb.load", loaded, model := strangers.gated_network(blocks))
+    for calls in (editing, running, saving, searching, distributing):
+        calls(meter, ws)
+    clicking(meter, loaded(model), list(PHASES))
 
 
 def tangle(meter: Meter, nodes: int) -> None:
-    opener = partial(wb.load, strangers.tangle(nodes), sizes=SIZES, machine=MACHINE)
-    workspace_calls(meter, "wb.load", opener)
-    clicking(meter, opener())
+    ws = meter("wb.load", loaded, model := strangers.tangle(nodes))
+    for calls in (editing, saving):
+        calls(meter, ws)
+    clicking(meter, loaded(model))
+
+
+def compiled_tangle(meter: Meter, nodes: int) -> None:
+    """Smaller, since hardly two of its fused kernels are alike, and each goes through the C compiler."""
+    (ws := loaded(strangers.tangle(nodes))).optimize()
+    running(meter, ws)
 
 
 def traced(meter: Meter, steps: int) -> None:
     arguments = *np.random.default_rng(0).random((2, 1000)) / 2, steps
-    workspace_calls(meter, "wb.trace", partial(wb.trace, strangers.reaction_diffusion, *arguments, machine=MACHINE))
+    ws = meter("wb.trace", wb.trace, strangers.reaction_diffusion, *arguments, machine=MACHINE)
+    for calls in (editing, running, saving):
+        calls(meter, ws)
     fast = wb.jit(strangers.reaction_diffusion, machine=MACHINE)
     meter("wb.jit", fast, *arguments)
     meter("wb.jit, again", fast, *arguments)
@@ -218,8 +228,9 @@ def network(meter: Meter, width: int) -> None:
 
 # The calls, the small size, and what it counts.
 INPUTS = {
-    "gated": (gated, 6, "blocks of 20 nodes"),
+    "gated": (gated, 6, "blocks of 22 nodes"),
     "tangle": (tangle, 200, "nodes"),
+    "compiled-tangle": (compiled_tangle, 20, "nodes"),
     "traced": (traced, 8, "unrolled steps"),
     "network": (network, 4, "columns of 4 ranks"),
     **({"module": (module, 3, "layers")} if find_spec("torch") else {}),

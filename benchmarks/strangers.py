@@ -27,6 +27,10 @@ class _Writer:
         self.nodes.append(onnx.helper.make_node(op, inputs, [value], name, **attributes))
         return value
 
+    def linear(self, x: str) -> str:
+        """With the weights transposed in the graph, as PyTorch's exporter leaves them when it does not optimise."""
+        return self("MatMul", x, self("Transpose", self.weight(WIDTH, WIDTH)))
+
     def model(self, output: str) -> onnx.ModelProto:
         shape = ["batch", "steps", WIDTH]
         ends = ([onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)] for name in ("x", output))
@@ -35,19 +39,19 @@ class _Writer:
 
 
 def gated_network(blocks: int) -> onnx.ModelProto:
-    """Named blocks of 20 nodes, as in a speech model: a norm, a gated depthwise convolution, and channel attention."""
+    """Named blocks of 22 nodes, as in a speech model: a norm, a gated depthwise convolution, and channel attention."""
     node, x = _Writer(), "x"
     for block in range(blocks):
         node.scope = f"/blocks.{block}/norm"
         power = node("Add", node("ReduceMean", node("Mul", x, x), axes=[-1]), node.constant(np.float32(1e-6)))
         normed = node("Mul", node("Div", x, node("Sqrt", power)), node.weight(WIDTH))
         node.scope = f"/blocks.{block}/mixer"
-        gate, signal = (node("MatMul", normed, node.weight(WIDTH, WIDTH)) for _ in range(2))
+        gate, signal = node.linear(normed), node.linear(normed)
         signal = node("Transpose", signal, perm=[0, 2, 1])
         signal = node("Conv", signal, node.weight(WIDTH, 1, 5), group=WIDTH, pads=[4, 0])
         mixed = node("Mul", node("Transpose", signal, perm=[0, 2, 1]), node("Mul", gate, node("Sigmoid", gate)))
         node.scope = f"/blocks.{block}/excite"
-        pooled = node("MatMul", node("ReduceMean", mixed, axes=[1]), node.weight(WIDTH, WIDTH))
+        pooled = node.linear(node("ReduceMean", mixed, axes=[1]))
         x = node("Add", x, node("Mul", mixed, node("Sigmoid", pooled)))
     return node.model(x)
 
