@@ -4,11 +4,11 @@ import difflib
 
 import pytest
 
-from support import build
+from support import build, normal
 from workbench.analysis.diff import changed_nodes
 from workbench.ir import Layout
 from workbench.ops import primitive
-from workbench.transforms import Draft, FuseElementwise, NotApplicable
+from workbench.transforms import Draft, FuseElementwise, MergeDuplicates, NotApplicable
 
 
 @pytest.fixture
@@ -39,3 +39,11 @@ def test_a_new_layout_changes_the_nodes_on_both_sides_of_it(ws):
     draft.update(draft["add"], label="the same work")
     draft.set_layout("exp", Layout((1, 0)))
     assert [[node.name for node in side] for side in changed_nodes(ws.graph, draft)] == [["exp", "tanh"]] * 2
+
+
+def test_nodes_on_constants_are_compared_only_with_their_twins():
+    weights = {"a": normal(8, 8), "same": normal(8, 8), "other": normal(8, 8, seed=1), "large": normal(64, 64)}
+    ws = build(lambda a, same, other, large: (a.T, same.T, other.T, large.T, large.T), **weights)
+    draft = Draft(ws.graph, ws.setting)
+    proposed = [len(MergeDuplicates.propose(draft, node)) for node in draft.nodes.values()]
+    assert proposed == [1, 1, 0, 1, 1]

@@ -1,6 +1,7 @@
 """What all compiled programs share: taking a caller's arrays, and finding the sizes in them."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -84,9 +85,7 @@ def find_sizes(graph: Graph, arrays: Arrays) -> dict[str, int]:
 @cache
 def _memory_limit() -> int:
     """The machine's memory, or a container's share of it."""
-    import psutil  # slow to import
-
-    limits = [psutil.virtual_memory().total]
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     with contextlib.suppress(OSError, ValueError):
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return min(limits)

@@ -282,14 +282,18 @@ def grid(shape: Shape, prefix: str = "i") -> list[Int]:
     return [loop_over(f"{prefix}{dimension}", extent) for dimension, extent in enumerate(shape)]
 
 
+def extents(index: Iterable[Int]) -> Shape:
+    """The inverse of `grid`."""
+    return tuple(position.extent if isinstance(position, Axis) else 1 for position in index)
+
+
 def input_buffers(types: Iterable[TensorType | Buffer]) -> tuple[Buffer, ...]:
     return tuple(Buffer(f"in{position}", each.dtype, each.shape) for position, each in enumerate(types))
 
 
 def map_kernel(inputs: Sequence[Buffer], index: Sequence[Int], *values: Scalar) -> Kernel:
     """The kernel that gives each of `values` at every point of `index`, which comes from `grid` or `loop_over`."""
-    shape = tuple(position.extent if isinstance(position, Axis) else 1 for position in index)
-    outputs = tuple(Buffer(f"out{position}", value.dtype, shape) for position, value in enumerate(values))
+    outputs = tuple(Buffer(f"out{position}", value.dtype, extents(index)) for position, value in enumerate(values))
     stores = (store(buffer, index, value) for buffer, value in zip(outputs, values, strict=True))
     return Kernel(tuple(inputs), outputs, real_axes(index), (stage((), *stores),))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from workbench.ir import Axis, Buffer, Int, Kernel, Operator, Requirement, Scalar, Stage
 from workbench.ir.integers import product
-from workbench.ir.kernel import grid, map_kernel, real_axes, stage, store
+from workbench.ir.kernel import extents, grid, map_kernel, real_axes, stage, store
 from workbench.ir.primitives import identity_of
 from workbench.ir.scalar import apply, as_scalar, const, inside, reduce, select, widened
 from workbench.ops.broadcasting import broadcast_read, broadcast_requirements, broadcast_shape
@@ -38,8 +38,7 @@ class Stages:
 
     def kernel(self, inputs: Sequence[Buffer], index: Sequence[Int], row: Sequence[Int], value: Scalar) -> Kernel:
         """Finish with a stage over `row` that gives the result; the rest of `index` are the outer axes."""
-        shape = tuple(position.extent if isinstance(position, Axis) else 1 for position in index)
-        result = Buffer("out0", value.dtype, shape)
+        result = Buffer("out0", value.dtype, extents(index))
         outer = real_axes(position for position in index if position not in row)
         return Kernel(tuple(inputs), (result,), outer, (*self.stages, stage(row, store(result, index, value))))
 

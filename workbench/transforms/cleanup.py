@@ -1,8 +1,9 @@
 """Work that need not be done at all: constant, repeated or unused."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Self
+from weakref import WeakKeyDictionary
 
 from workbench.errors import NotApplicable
 from workbench.ir import Derived, Node
@@ -51,13 +52,26 @@ class FoldConstants(AtNode):
         fold(graph, graph[self.node])
 
 
-def _equal_values(graph: Draft, first: str, second: str) -> bool:
-    if first == second:
-        return True
-    if first not in graph.constants or second not in graph.constants or graph.type(first) != graph.type(second):
-        return False
-    left, right = graph.constants[first], graph.constants[second]
-    return left is right or (_bytes(graph, [first]) <= 256 and left.array().tobytes() == right.array().tobytes())
+def _identity(graph: Draft, value: str) -> Hashable:
+    """The same for values that are known to be equal. Small constants are compared by their elements."""
+    if (constant := graph.constants.get(value)) is None:
+        return value
+    return (constant.type, constant.array().tobytes()) if _bytes(graph, [value]) <= 256 else constant
+
+
+_constant_twins: WeakKeyDictionary[Draft, dict[str, list[str]]] = WeakKeyDictionary()
+
+
+def _twins_on_constants(graph: Draft, node: Node) -> list[Node]:
+    """Nodes that read only constants need share no value, so they are grouped, once for a whole pass."""
+    if node.name not in (twins := _constant_twins.setdefault(graph, {})):
+        groups: dict[Hashable, list[str]] = {}
+        for each in graph.nodes.values():
+            if all(value in graph.constants for value in each.inputs):
+                key = each.kernel, *(_identity(graph, value) for value in each.inputs)
+                twins[each.name] = groups.setdefault(key, [])
+                twins[each.name].append(each.name)
+    return [graph[name] for name in twins[node.name] if name in graph.nodes]
 
 
 @dataclass(frozen=True)
@@ -70,7 +84,7 @@ class MergeDuplicates(Transform):
     @classmethod
     def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
         variable = [value for value in node.inputs if value not in graph.constants]
-        nearby = graph.readers(variable[0]) if variable else graph.nodes.values()
+        nearby = graph.readers(variable[0]) if variable else _twins_on_constants(graph, node)
         twins = [other for other in nearby if other.kernel is node.kernel or hash(other.kernel) == hash(node.kernel)]
         # A backward pass may recompute on purpose, to save memory.
         alike = (other for other in twins if other is not node and is_recomputed(other) == is_recomputed(node))
@@ -81,7 +95,7 @@ class MergeDuplicates(Transform):
         if duplicate is original or duplicate.kernel != original.kernel:
             raise NotApplicable(f"{duplicate.name} and {original.name} are not two nodes that do the same")
         for mine, theirs in zip(duplicate.inputs, original.inputs, strict=True):
-            if not _equal_values(graph, mine, theirs):
+            if mine != theirs and _identity(graph, mine) != _identity(graph, theirs):
                 raise NotApplicable(f"{duplicate.name} reads {mine!r} where {original.name} reads {theirs!r}")
         for mine, theirs in zip(duplicate.outputs, original.outputs, strict=True):
             if graph.values[mine].layout != graph.values[theirs].layout:

@@ -11,14 +11,14 @@ from functools import partial
 from workbench.ir import ROW_MAJOR, Axis, Buffer, Int, Node, Scalar, Stage, Store
 from workbench.ir.builder import GraphBuilder
 from workbench.ir.integers import product
-from workbench.ir.kernel import unused_names
+from workbench.ir.kernel import extents, unused_names
 from workbench.ir.primitives import identity_of
 from workbench.ir.scalar import as_scalar, const, loads, reduce, rewrite, select, walk
 from workbench.ir.simplify import simplify
 from workbench.ir.types import INT64, is_float
 from workbench.ops import Pool, Scan, with_item
 from workbench.transforms.gradients.inverse import invert
-from workbench.transforms.gradients.maps import Index, Maps, extents, only_where, value_of
+from workbench.transforms.gradients.maps import Index, Maps, only_where, value_of
 from workbench.transforms.gradients.scalars import Cotangent, pull_back
 from workbench.transforms.gradients.tape import Shares, Tape
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from workbench.ir import Axis, Buffer, GraphBuilder, Int, Kernel, Node, Operator, Scalar, Stage
 from workbench.ir.integers import is_within
-from workbench.ir.kernel import grid, real_axes, stage, store
+from workbench.ir.kernel import extents, grid, real_axes, stage, store
 from workbench.ir.scalar import TRUE, checked, const, guarded, reduce, select
 from workbench.ir.simplify import simplify, substitute
 from workbench.transforms.gradients.inverse import invert
@@ -16,10 +16,6 @@ type Index = Sequence[Int | Scalar]
 
 def value_of(buffer: Buffer) -> str:
     return buffer.name.removeprefix("@")
-
-
-def extents(index: Sequence[Int]) -> tuple[Int, ...]:
-    return tuple(position.extent if isinstance(position, Axis) else 1 for position in index)
 
 
 def only_where(guard: Scalar, value: Scalar, otherwise: Scalar | float = 0) -> Scalar:

@@ -8,14 +8,14 @@ from typing import Any
 
 from workbench.ir import Buffer, Int, Node, Scalar, Stage
 from workbench.ir.integers import ceil_div, product
-from workbench.ir.kernel import grid, loop_over, stage, store
+from workbench.ir.kernel import extents, grid, loop_over, stage, store
 from workbench.ir.scalar import all_of, apply, as_scalar, inside, reduce
 from workbench.ops import Attention, Conv, Norm, Softmax
 from workbench.ops.broadcasting import broadcast_read, broadcast_shape
 from workbench.ops.elementwise import fill_in, placeholder
 from workbench.ops.reductions import Stages, mean
 from workbench.ops.windows import Window
-from workbench.transforms.gradients.maps import Maps, extents
+from workbench.transforms.gradients.maps import Maps
 from workbench.transforms.gradients.scalars import Cotangent, pull_back, times
 from workbench.transforms.gradients.tape import Shares, Tape
 
