@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from gpu_support import assert_close, assert_gpu_runs_to, optimized
+from gpu_support import assert_close, assert_gpu_runs_to, on_a_real_gpu, optimized
 from random_graphs import softmax
 
 import workbench as wb
@@ -10,8 +10,15 @@ from support import assert_same, build, normal, onnx_model, relative_error, run_
 from workbench.ops import ArgReduce, Norm, Scan, Softmax, Sort, Tensor, concat
 from workbench.ops.control import Trip, branch, loop
 from workbench.ops.scatter import ScatterElements
+from workbench.transforms import MapThreads, Teams
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+def mapped(ws, teams):
+    for name in list(ws.graph.nodes):
+        ws.apply(MapThreads(name, teams))
+    return ws.compile("gpu")
 
 
 @pytest.mark.sanitize
@@ -87,7 +94,8 @@ def test_nan_and_then_the_first_of_equals_win_an_arg_reduction(gpu):
         (None, None, np.float32),
     ],
 )
-def test_scatters_with_repeated_indices(gpu, combine, function, dtype):
+@pytest.mark.parametrize("teams", [Teams(32, 1), Teams(64, 1, blocks=3)], ids=["block", "grid"])
+def test_scatters_with_repeated_indices(gpu, combine, function, dtype, teams):
     """With nothing to combine by, the last update wins, as in NumPy."""
     indices = np.random.default_rng(0).integers(-7, 7, (300, 5))
     x, updates = (normal(7, 5) * 3).round().astype(dtype), ((normal(300, 5) * 2).round() * 2 + 1).astype(dtype)
@@ -102,7 +110,10 @@ def test_scatters_with_repeated_indices(gpu, combine, function, dtype):
     def scatter(x, indices, updates):
         return x.apply(ScatterElements(0, combine), indices, updates)
 
-    assert_same(optimized(build(scatter, **inputs, machine=gpu.machine))(feed), {"y": expected}, 0, 0)
+    program = mapped(build(scatter, **inputs, machine=gpu.machine), teams)
+    with pytest.raises(wb.WorkbenchError, match="index 7 is out of range for an axis of 7"):
+        program(feed | {"indices": indices + 1})
+    assert_same(program(feed), {"y": expected}, 0, 0)
 
 
 @pytest.mark.sanitize
@@ -115,10 +126,14 @@ def test_scans(gpu, axis):
 
 
 @pytest.mark.parametrize(
-    ("length", "count", "descending"),
-    [pytest.param(40, None, False, marks=pytest.mark.sanitize), ("n", None, True), (300, 5, True)],
+    ("length", "count", "descending", "teams"),
+    [
+        pytest.param(40, None, False, Teams(32, 2), marks=pytest.mark.sanitize),
+        ("n", None, True, Teams(64, 1, blocks=3)),
+        (300, 5, True, None),
+    ],
 )
-def test_sort_is_stable_like_numpys(gpu, length, count, descending):
+def test_sort_is_stable_like_numpys(gpu, length, count, descending, teams):
     def sort(x):
         return tuple(Tensor.all_of(x.graph, Sort(0, descending, count), x))
 
@@ -126,7 +141,8 @@ def test_sort_is_stable_like_numpys(gpu, length, count, descending):
     x[[3, 9, 20, 21], 1] = np.nan, np.inf, -np.inf, np.nan
     ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape)
     order = np.argsort(-ranks if descending else ranks, 0, kind="stable")[:count]
-    found = optimized(build(sort, x=[length, 3], machine=gpu.machine))({"x": x})
+    ws = build(sort, x=[length, 3], machine=gpu.machine)
+    found = (mapped(ws, teams) if teams else optimized(ws))({"x": x})
     assert_same(found, {"y0": np.take_along_axis(x, order, 0), "y1": order}, 0, 0)
 
 
@@ -143,6 +159,35 @@ def test_operators_on_images(gpu, node):
     model = onnx_model(f"g (float[n,6,h,w] x) => (y) {{ y = {node} }}", k=normal(6, 1, 3, 3))
     feed = {"x": normal(2, 6, 11, 19).round()}
     assert_same(optimized(wb.load(model, machine=gpu.machine))(feed), run_onnxruntime(model, feed))
+
+
+@pytest.mark.sanitize
+def test_locals_that_outgrow_shared_memory(gpu):
+    program = mapped(build(lambda x: x.apply(Softmax((1,))), x=["m", "n"], machine=gpu.machine), Teams(32, 2))
+    for x in (normal(3, 70_001), normal(3, 5)):
+        assert_close(program({"x": x})["y"], softmax(x.astype(np.float64), 1), 1e-6)
+
+
+@pytest.mark.sanitize
+def test_no_index_fits_an_empty_axis(gpu):
+    model = onnx_model("g (float[n, 8] x, int64[m] i) => (y) { y = Gather(x, i) }")
+    program = optimized(wb.load(model, machine=gpu.machine))
+    with pytest.raises(wb.WorkbenchError, match="out of range"):
+        program({"x": normal(0, 8), "i": [0]})
+    assert program({"x": normal(0, 8), "i": np.zeros(0, int)})["y"].shape == (0, 8)
+
+
+@on_a_real_gpu
+def test_an_array_of_more_than_four_billion_elements(gpu):
+    shape = (65_537, 65_540)
+    if gpu.cupy.cuda.Device().mem_info[0] < 4 * shape[0] * shape[1]:
+        pytest.skip("this GPU has too little free memory")
+    program = optimized(build(lambda x: (x + x, x.reduce("max", [1])), x=(np.int8, ["m", "n"]), machine=gpu.machine))
+    x = gpu.cupy.zeros(shape, np.int8)
+    x[-1, -1], x[40_000, 7] = 5, 3
+    doubled, peaks = program({"x": x}).values()
+    assert (doubled[-1, -1], doubled[40_000, 7], doubled.sum()) == (10, 6, 16)
+    assert (peaks[-1], peaks[40_000], peaks.sum()) == (5, 3, 8)
 
 
 def test_a_loop_carries_stacks_and_captures(gpu):

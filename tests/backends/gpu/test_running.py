@@ -172,6 +172,13 @@ def test_device_arguments_that_overlap_are_refused(gpu):
     assert program(first := both[:70], both[70:])[0] is first
 
 
+def test_jit_takes_device_arrays(gpu):
+    a, b = normal(70), normal(70, seed=1)
+    same, _ = wb.jit(target="gpu")(smooth)(given := gpu.upload(a), gpu.upload(b))
+    assert same is given
+    assert_same(downloaded(gpu, {"a": given}), {"a": smooth(a, b)[0]})
+
+
 def chain(gpu):
     return build(lambda x: primitive("tanh", x).sum([1]) * 2.0, x=["n", 50], sizes={"n": 100}, machine=gpu.machine)
 
@@ -186,6 +193,13 @@ def test_verify(gpu):
     (ws := chain(gpu)).optimize("gpu")
     assert ws.verify(target="gpu").ok
     assert not ws.verify(target="gpu", tolerance=1e-12).ok
+
+
+def test_tuning_keeps_results(gpu):
+    (ws := chain(gpu)).optimize("gpu")
+    ws.tune(seconds=1)
+    x = normal(30, 50)
+    assert_same(ws.compile("gpu")({"x": x}), {"y": 2 * np.tanh(x).sum(1)})
 
 
 def test_saved_work_gives_the_same_code_and_results(gpu, tmp_path):
