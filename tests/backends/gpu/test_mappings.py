@@ -9,7 +9,7 @@ from random_graphs import softmax
 import workbench as wb
 from support import build, normal
 from workbench.backends.gpu import function
-from workbench.ops import Norm, Softmax
+from workbench.ops import Norm, Scan, Softmax
 from workbench.transforms import MapThreads, Teams, Tiles
 
 ERRORS = {np.float32: 4e-6, np.float16: 2e-3, ml_dtypes.bfloat16: 1e-2}
@@ -30,6 +30,7 @@ KERNELS = {
         lambda x: (x - x.mean(1)[:, None]) / np.sqrt(x.var(1)[:, None] + 0.5),
         {"x": [5, "n1001"]},
     ),
+    "scan": (lambda x: x.apply(Scan("add", 1)), lambda x: x.cumsum(1), {"x": [5, "n1001"]}),
     "product": (lambda a, b: a @ b, np.matmul, {"a": ["n131", 328], "b": [328, 140]}),
     "attention": (
         attend,
@@ -58,7 +59,7 @@ def check(gpu, kernel, mapping, dtype=np.float32):
     assert_close(found, meaning(*(array.astype(np.float64) for array in feed.values())), ERRORS[dtype])
 
 
-@pytest.mark.parametrize("kernel", ["map", "columns", "softmax"])
+@pytest.mark.parametrize("kernel", ["map", "columns", "softmax", "scan"])
 @pytest.mark.parametrize(
     "teams",
     [

@@ -122,7 +122,7 @@ def test_convolutions(gpu, weights, attributes, dtype):
         return onnx_model(text, **{name: array.astype(dtype) for name, array in constants.items()})
 
     ws = wb.load(model(dtype), sizes={"n": 2, "h": 28, "w": 28}, machine=gpu.machine)
-    program = optimized(ws) if "group" in attributes else on_tensor_cores(ws)
+    program = on_tensor_cores(ws)
     for shape in [(2, channels, 11, 19), (1, channels, 1, 2)]:
         x = normal(*shape, dtype=dtype)
         expected = run_onnxruntime(model(np.float32), {"x": x.astype(np.float32)})["y"]

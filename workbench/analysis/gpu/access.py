@@ -83,6 +83,11 @@ def is_atomic(stage: Stage) -> bool:
     return all(s.combine and not s.running and s.buffer.dtype.itemsize >= 4 for s in stage.stores)
 
 
+def is_one_scan(stage: Stage) -> bool:
+    """Whether a stage is a single scan along its only axis, of which each member of a team can take a stretch."""
+    return len(stage.stores) == 1 and stage.axes == (stage.stores[0].running,)
+
+
 def independent_axes(stage: Stage, *, atomics: bool = False) -> list[Axis]:
     """Those of a stage's own axes along which no two points touch the same element, so that threads can share them."""
     if not stage.sequential or (atomics and is_atomic(stage)):

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from workbench.analysis.addressing import addressed
 from workbench.analysis.gpu.access import collapsed, in_memory_order
 from workbench.analysis.products import products
 from workbench.ir import ROW_MAJOR, Axis, Buffer, DType, Int, Kernel, Layout, Scalar, Stage, Store
+from workbench.ir.integers import axes_of, calls_of
 from workbench.ir.scalar import TRUE, apply, reduce, rewrite, select, walk
 from workbench.ir.simplify import substitute
 from workbench.ir.types import FLOAT32
@@ -87,8 +88,26 @@ def _joined(groups: Mapping[str, Sequence[Axis]]) -> tuple[list[Int], dict[Axis,
     return [part.item for part in parts], {axis: digit for part in parts for axis, digit in part.digits.items()}
 
 
+def _with_groups_apart(stage: Stage, order: list[Axis]) -> tuple[Stage, list[Axis]]:
+    """A grouped convolution reads its input by `channel // width`. Cut in two there, that axis is batch and columns."""
+    indices = (node for node in walk(stage.reductions) if node.op == "index")
+    for call in (call for node in indices for call in calls_of(node.data)):
+        axis, width = call.left, call.right
+        if (
+            call.kind == "div"
+            and isinstance(axis, Axis)
+            and axis in order
+            and not axes_of(width)
+            and axis.extent % width == 0
+        ):
+            parts = [Axis(f"({axis.name} group)", axis.extent // width), Axis(f"({axis.name} within)", width)]
+            cut = stage.map(partial(substitute, replacements={axis: width * parts[0] + parts[1]}))
+            return cut, [part for each in order for part in (parts if each is axis else [each])]
+    return stage, order
+
+
 def _matrix_product(kernel: Kernel, layouts: tuple[Layout, ...]) -> MatrixProduct | None:
-    (stage,), order = addressed(kernel, layouts, ()), in_memory_order(kernel, layouts)
+    stage, order = _with_groups_apart(addressed(kernel, layouts, ())[0], in_memory_order(kernel, layouts))
     if stage.axes or stage.sequential or len(stage.reductions) != 1 or not (factors := _factors(stage.reductions[0])):
         return None
     (total,), own = stage.reductions, (factors[0].axes - factors[1].axes, factors[1].axes - factors[0].axes)

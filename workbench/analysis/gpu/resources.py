@@ -32,8 +32,8 @@ def block_local_bytes(kernel: Kernel, teams: Teams) -> Int:
 
 
 def combining_bytes(teams: Teams) -> int:
-    """For the partial results of a team's warps."""
-    return 0 if teams.size == 1 else 8 * (teams.threads if teams.across else 32)
+    """For the partial results of a team's members."""
+    return 0 if teams.size == 1 else 8 * teams.threads
 
 
 def padded_width(found: FusedAttention) -> int:

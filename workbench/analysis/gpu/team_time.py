@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from workbench.analysis.gpu.access import first_step, in_memory_order, independent_axes
+from workbench.analysis.gpu.access import first_step, in_memory_order, independent_axes, is_one_scan
 from workbench.analysis.gpu.resources import block_local_bytes
 from workbench.analysis.machine import Gpu
 from workbench.ir import Axis, Kernel, Layout, Scalar, Sizes, Stage, Teams
@@ -63,6 +63,9 @@ class TeamTimer:
         return Sweep(self.count(axes), repeats, instructions(nodes), combines, steps)
 
     def sweeps_of(self, stage: Stage, original: Stage) -> list[Sweep]:
+        if is_one_scan(original):
+            accesses = [*stage.body, *(s.buffer.load(s.index) for s in stage.stores)]
+            return [self.sweep(stage.axes, 2 * _LOADS_IN_FLIGHT, accesses, combines=True)]
         free = independent_axes(original)
         ordered = self.count([axis for axis in stage.axes if axis not in free])
         nests: dict[tuple[Axis, ...], list[Scalar]] = {(): [s.buffer.load(s.index) for s in stage.stores]}

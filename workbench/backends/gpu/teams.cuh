@@ -65,6 +65,16 @@ template <u32 size, u32 points, bool across> struct Team {
     static INLINE u32 member() { return across ? (u32)thread() / points : (u32)thread() % size; }
     static INLINE void sync() { warps == 1 ? sync_warp() : sync_block(); }
 
+    /* Every thread of the block must call this. Each gets `first` combined with the values of the members before it. */
+    template <class T, class Combiner> static INLINE T before(T first, T value, Combiner combined) {
+        T *const values = (T *)shared() + slot();
+        sync_block();
+        values[member() * points] = value;
+        sync_block();
+        for (u32 other = 0; other < member(); other++) first = combined(first, values[other * points]);
+        return first;
+    }
+
     /* Every thread of the block must call this. Each gets its team's result. */
     template <class T, class Combiner> static INLINE T combine(T value, Combiner combined) {
         UNROLL for (u32 distance = 1; distance < in_warp; distance *= 2)

@@ -6,12 +6,12 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
 from workbench.analysis.addressing import address, addressed, relocate
-from workbench.analysis.gpu.access import collapsed, in_memory_order, in_patches, independent_axes
+from workbench.analysis.gpu.access import collapsed, in_memory_order, in_patches, independent_axes, is_one_scan
 from workbench.analysis.gpu.resources import block_local_bytes, combining_bytes, padded_size, private_locals
 from workbench.backends.gpu.function import Function, KernelCode
 from workbench.backends.gpu.printer import ALONE, Crew, CudaPrinter
 from workbench.backends.printer import c_type
-from workbench.ir import ROW_MAJOR, Axis, Buffer, Int, Kernel, Layout, Scalar, Stage, Teams, integers
+from workbench.ir import ROW_MAJOR, Axis, Buffer, Int, Kernel, Layout, Scalar, Stage, Store, Teams, integers
 from workbench.ir.integers import ceil_div, minimum
 from workbench.ir.kernel import loop_over
 from workbench.ir.primitives import identity_of
@@ -166,6 +166,8 @@ class TeamFunction(Function):
                     out.names[node] = f"{out.accumulate(node, 0, crew)}.at[0]"
                 elif node in stage.outermost_reductions:
                     packs[node] = out.accumulate(node, lane, crew)
+        if crew.size > 1 and is_one_scan(stage):
+            return self.shared_scan(stage.stores[0], *stage.axes)
         with out.when(crew.live):
             if stage.axes:
                 return spread(out, stage, independent_axes(original), crew, sequential=original.sequential)
@@ -175,3 +177,24 @@ class TeamFunction(Function):
                 with out.shared_loop(0, 1, crew):
                     out.write(others, lane, packs)
         return None
+
+    def shared_scan(self, store: Store, axis: Axis) -> None:
+        """Each member combines a stretch, learns what comes before it, and goes over it again."""
+        out, crew, combiner, dtype = self.out, self.crew, store.combine or "", store.value.dtype
+        length, nothing = ceil_div(axis.extent, crew.size), out.value(const(identity_of(combiner, dtype), dtype))
+        running = out.variable("running", dtype, nothing)
+
+        @contextmanager
+        def stretch() -> Iterator[None]:
+            start = length * crew.member
+            with out.when(crew.live), out.shared_loop(axis, minimum(start + length, axis.extent), ALONE, start):
+                self.code.line(f"{running.data} = {out.value(apply(combiner, running, store.value))};")
+                yield
+
+        with stretch():
+            pass
+        out.call_with_combiner(
+            f"{running.data} = Team::before<{c_type(dtype)}>({nothing}, {running.data}", combiner, dtype
+        )
+        with stretch():
+            out.write([replace(store, value=running, combine=None)])
