@@ -6,9 +6,7 @@ python -m benchmarks.exporters encoder      # MiniLM through both exporters, fed
 """
 
 import sys
-import tempfile
 import time
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from unittest import mock
@@ -19,11 +17,9 @@ import torch
 import transformers
 
 import workbench as wb
-from benchmarks.models import FOLDER, Feed
+from benchmarks.models import HEAD_SIZE, HEADS, LAYERS, PAST, Feed, exported, model_path
 
 GPT2, MINILM = "openai-community/gpt2", "sentence-transformers/all-MiniLM-L6-v2"
-LAYERS, HEADS, HEAD_SIZE = 12, 12, 64
-PAST = [f"past.{layer}.{part}" for layer in range(LAYERS) for part in ("key", "value")]
 PRESENT = [name.replace("past", "present") for name in PAST]
 TOKENS, TOLERANCE = 50, 1e-4
 
@@ -67,16 +63,6 @@ def export_encoder(path: Path, dynamo: bool) -> None:
     torch.onnx.export(Encoder().eval(), example, path, dynamo=dynamo, verbose=False, **options)
 
 
-def exported(name: str, export: Callable[[Path], None]) -> Path:
-    if not (FOLDER / name).exists():
-        FOLDER.mkdir(parents=True, exist_ok=True)
-        unfinished = Path(tempfile.mkdtemp(dir=FOLDER))
-        with warnings.catch_warnings(action="ignore"):
-            export(unfinished / "model.onnx")
-        unfinished.rename(FOLDER / name)
-    return FOLDER / name / "model.onnx"
-
-
 def runtime(path: Path) -> Runner:
     session = onnxruntime.InferenceSession(path)
     inputs, outputs = ([each.name for each in side] for side in (session.get_inputs(), session.get_outputs()))
@@ -108,7 +94,7 @@ def greedy(run: Runner, prompt: np.ndarray) -> tuple[np.ndarray, float]:
 
 
 def generate() -> bool:
-    path, tokenizer = exported("gpt2-cache", export_decoder), transformers.AutoTokenizer.from_pretrained(GPT2)
+    path, tokenizer = model_path("gpt2_step"), transformers.AutoTokenizer.from_pretrained(GPT2)
     prompt = tokenizer("A compiler is a program that", return_tensors="np")["input_ids"]
     expected, their_seconds = greedy(runtime(path), prompt)
     program = optimised(path, batch_size=1, new_length=1, past_length=32).compile("cpu")

@@ -1,10 +1,14 @@
 """The array programs as a numba user and a JAX user would write them for speed."""
 
+from types import FunctionType
+
 import jax
 import jax.numpy as jnp
 import numba
 import numpy as np
 from numba import prange
+
+from benchmarks.further_programs import black_scholes, correlation, life, nbody
 
 jax.config.update("jax_enable_x64", True)
 loops = numba.njit(parallel=True, fastmath=True)
@@ -139,10 +143,55 @@ def _jax_nearest(points, centres):
     return jnp.argmin(jnp.sum((points[:, None] - centres[None]) ** 2, axis=2), axis=1)
 
 
-# Only those that assign to no argument. They take arrays that JAX holds already.
+def _jax_alternating(inside, pairs):
+    def sweep(old, new):
+        return new.at[(slice(1, -1),) * old.ndim].set(inside(old))
+
+    def pair(_, grids):
+        second = sweep(*grids)
+        return sweep(second, grids[0]), second
+
+    return lambda a, b: jax.lax.fori_loop(0, pairs, pair, (a, b))[0]
+
+
+def _jax_jacobi(u):
+    return 0.2 * (u[1:-1, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:] + u[2:, 1:-1] + u[:-2, 1:-1])
+
+
+def _jax_heat(u):
+    centre = u[1:-1, 1:-1, 1:-1]
+    return (
+        0.125 * (u[2:, 1:-1, 1:-1] - 2.0 * centre + u[:-2, 1:-1, 1:-1])
+        + 0.125 * (u[1:-1, 2:, 1:-1] - 2.0 * centre + u[1:-1, :-2, 1:-1])
+        + 0.125 * (u[1:-1, 1:-1, 2:] - 2.0 * centre + u[1:-1, 1:-1, :-2])
+        + centre
+    )
+
+
+def _jax_diffusion(u, _, coeff):
+    lap = 4.0 * u[1:-1, 1:-1] - (u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2])
+    dx, dy = lap[1:, 1:-1] - lap[:-1, 1:-1], lap[1:-1, 1:] - lap[1:-1, :-1]
+    flux_x = jnp.where(dx * (u[2:-1, 2:-2] - u[1:-2, 2:-2]) > 0.0, 0.0, dx)
+    flux_y = jnp.where(dy * (u[2:-2, 2:-1] - u[2:-2, 1:-2]) > 0.0, 0.0, dy)
+    return u[2:-2, 2:-2] - coeff * (flux_x[1:] - flux_x[:-1] + flux_y[:, 1:] - flux_y[:, :-1])
+
+
+def _with_jax(function):
+    """The same source, with `jax.numpy` as its `np`, there and in the functions beside it."""
+    names = dict(function.__globals__, np=jnp)
+    own = (each for each in function.__globals__.values() if isinstance(each, FunctionType))
+    names |= {each.__name__: FunctionType(each.__code__, names) for each in own}
+    return names[function.__name__]
+
+
+# They take arrays that JAX holds already, and give a new one where the original assigns to an argument.
 JAX = {
     name: lambda *arrays, compiled=jax.jit(function): compiled(*arrays).block_until_ready()  # noqa: B008
     for name, function in {
+        **{function.__name__: _with_jax(function) for function in (black_scholes, life, nbody, correlation)},
+        "jacobi2d": _jax_alternating(_jax_jacobi, 50),
+        "heat3d": _jax_alternating(_jax_heat, 25),
+        "horizontal_diffusion": _jax_diffusion,
         "softmax": jax.nn.softmax,
         "residual_layernorm": _jax_layernorm,
         "atax": lambda a, x: (a @ x) @ a,

@@ -1,8 +1,8 @@
-"""The array programs of `tests/programs.py` at full size, against NumPy, numba and JAX.
+"""The array programs of `tests/programs.py` at full size, against NumPy, numba, JAX and DaCe.
 
 Every result is checked first.
 
-python -m benchmarks.programs [NAME...] [--rounds 3] [--threads 2] [--unoptimized]
+python -m benchmarks.programs [NAME...] [--further] [--rounds 3] [--threads 2] [--unoptimized]
 """
 
 import argparse
@@ -17,15 +17,18 @@ import numba
 import numpy as np
 
 import workbench as wb
+from benchmarks.dace_peers import DACE, dace_program
+from benchmarks.further_programs import FURTHER_NUMBA, FURTHER_PROGRAMS
 from benchmarks.program_peers import JAX, NUMBA
-from benchmarks.race import take_turns
+from benchmarks.race import table_row, take_turns
 from tests.programs import PROGRAMS
 
-LARGEST_ERROR = {"float32": 1e-5, "float64": 1e-13}
+LARGEST_ERROR = {"float32": 1e-5, "float64": 1e-13, "int64": 2e-4, "uint8": 0}
+PEERS = ("NumPy", "numba", "JAX", "DaCe")
 
 
 def arguments(function: Callable[..., Any], seed: int) -> list[np.ndarray]:
-    dtype, shapes = PROGRAMS[function]
+    dtype, shapes = (PROGRAMS | FURTHER_PROGRAMS)[function]
     rng = np.random.default_rng(seed)
     return [rng.random(shape, dtype) for shape in shapes]
 
@@ -34,7 +37,7 @@ def error_of(found: np.ndarray, expected: np.ndarray) -> float:
     """Relative L2 error; for positions, the share that differ (sums in another order may break a near tie)."""
     if (found.shape, found.dtype) != (expected.shape, expected.dtype):
         return np.inf
-    if expected.dtype.kind == "i":
+    if expected.dtype.kind in "iu":
         return float(np.mean(found != expected))
     return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
 
@@ -43,8 +46,7 @@ def checked(program: Callable[..., Any], function: Callable[..., Any], expected:
     """The worst error of the result and of the arguments as the program leaves them."""
     given = arguments(function, seed=1)
     worst = max(map(error_of, [program(*given), *given], expected))
-    limit = 2e-4 if expected[0].dtype.kind == "i" else LARGEST_ERROR[expected[0].dtype.name]
-    if not worst <= limit:
+    if not worst <= LARGEST_ERROR[expected[0].dtype.name]:
         raise SystemExit(f"{function.__name__} differs from NumPy by {worst:.1e}")
     return worst
 
@@ -63,16 +65,21 @@ def race(function: Callable[..., Any], options: argparse.Namespace) -> float:
     error = checked(program, function, expected)
     name = function.__name__
     calls = {"workbench": partial(program, *given), "NumPy": partial(function, *given)}
-    checked(NUMBA[name], function, expected)
-    calls["numba"] = partial(NUMBA[name], *given)
+    loops = (NUMBA | FURTHER_NUMBA)[name]
+    checked(loops, function, expected)
+    calls["numba"] = partial(loops, *given)
     if name in JAX:
-        checked(lambda *arrays: np.asarray(JAX[name](*arrays)), function, expected)
+        found = np.asarray(JAX[name](*arguments(function, seed=1)))
+        if not error_of(found, expected[0]) <= LARGEST_ERROR[found.dtype.name]:
+            raise SystemExit(f"JAX's {name} differs from NumPy")
         calls["JAX"] = partial(JAX[name], *map(jax.device_put, given))
+    if name in DACE:
+        checked(compiled := dace_program(name, given), function, expected)
+        calls["DaCe"] = partial(compiled, *given)
     seconds = take_turns(calls, options.rounds)
     own, *peers = seconds.values()
-    times = [f"{1e3 * seconds[each]:.4g}" if each in seconds else "" for each in ("workbench", "NumPy", "numba", "JAX")]
-    cells = [name, *times, f"{min(peers) / own:.2f}x", f"{error:.0e}", f"{build_seconds:.1f}"]
-    print(f"| {' | '.join(cells)} |", flush=True)
+    times = [f"{1e3 * seconds[each]:.4g}" if each in seconds else "" for each in ("workbench", *PEERS)]
+    print(table_row(name, *times, f"{min(peers) / own:.2f}x", f"{error:.0e}", f"{build_seconds:.1f}"), flush=True)
     return min(peers) / own
 
 
@@ -89,17 +96,19 @@ def call_overhead() -> str:
 
 
 def main() -> None:
-    by_name = {function.__name__: function for function in PROGRAMS}
+    by_name = {function.__name__: function for function in PROGRAMS | FURTHER_PROGRAMS}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"of {', '.join(by_name)}; by default all")
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(by_name)}")
+    parser.add_argument("--further", action="store_true", help="those of `further_programs.py`")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--unoptimized", action="store_true", help="also check the graph as it was traced")
     options = parser.parse_args()
     numba.set_num_threads(options.threads)
-    print("| Program | workbench (ms) | NumPy | numba | JAX | Against the fastest | Error | Build (s) |")
-    print(f"|{' --- |' * 8}")
-    ratios = [race(by_name[name], options) for name in options.names or by_name]
+    columns = ["Program", "workbench (ms)", *PEERS, "Against the fastest", "Error", "Build (s)"]
+    print(table_row(*columns), table_row(*["---"] * len(columns)), sep="\n")
+    functions = [by_name[name] for name in options.names] or (FURTHER_PROGRAMS if options.further else PROGRAMS)
+    ratios = [race(function, options) for function in functions]
     print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}x")
     print(call_overhead())
 

@@ -1,4 +1,4 @@
-"""The race against the peers: `python -m benchmarks.race [CASE...]`.
+"""The race against the peers: `python -m benchmarks.race [GROUP or CASE...] [--tolerance 1e-3 ...]`.
 
 Every runtime gets the same inputs and threads, and is timed through the Python call that a user makes, outputs
 included. They take turns for several rounds, with a pause between turns because idle threads spin; the medians are
@@ -6,10 +6,10 @@ reported. Outputs are checked against ONNX Runtime's, on other inputs than those
 """
 
 import argparse
-import math
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +17,7 @@ import numpy as np
 import onnxruntime
 
 import workbench as wb
-from benchmarks.models import ODD, STANDARD, Case, Feed, model_path
+from benchmarks.models import CASES, GROUPS, Case, Feed, model_path
 from workbench.analysis.cost import Cost
 from workbench.backends.program import find_sizes
 from workbench.tuning.calibration import host_machine
@@ -27,6 +27,8 @@ type Runner = Callable[[Feed], np.ndarray]
 PAUSE_SECONDS = 0.25
 TURN_SECONDS = 0.25
 ALLOWED_ERROR = 1e-4
+# A last bit can move an activation to the next of its 256 levels, so no two runtimes agree more closely than this.
+ALLOWED_QUANTISED_ERROR = 5e-2
 
 
 def optimized(case: Case, tolerance: float | None) -> wb.Workspace:
@@ -36,11 +38,24 @@ def optimized(case: Case, tolerance: float | None) -> wb.Workspace:
     return ws
 
 
+def first_output(ws: wb.Workspace, threads: int) -> Runner:
+    program, name = ws.compile("cpu", threads=threads), ws.graph.outputs[0]
+    return lambda feed: program(feed)[name]
+
+
 def onnx_runtime(path: Path, threads: int) -> Runner:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(path, options)
     return lambda feed: session.run(None, feed)[0]
+
+
+def open_vino_precisions() -> dict[str, str]:
+    """On a CPU without bfloat16 instructions, its default is float32."""
+    import openvino
+
+    has_bfloat16 = "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    return {"OpenVINO": "f32"} | ({"OpenVINO, bfloat16": "bf16"} if has_bfloat16 else {})
 
 
 def open_vino(path: Path, feed: Feed, threads: int, precision: str) -> Runner:
@@ -55,9 +70,9 @@ def open_vino(path: Path, feed: Feed, threads: int, precision: str) -> Runner:
     return lambda feed: request.infer(feed, share_inputs=True)[0]
 
 
-def take_turns(calls: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+def take_turns[Name](calls: dict[Name, Callable[[], object]], rounds: int) -> dict[Name, float]:
     """The median seconds of each call."""
-    samples: dict[str, list[float]] = {name: [] for name in calls}
+    samples: dict[Name, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
             time.sleep(PAUSE_SECONDS)
@@ -71,67 +86,62 @@ def take_turns(calls: dict[str, Callable[[], object]], rounds: int) -> dict[str,
     return {name: statistics.median(seconds) for name, seconds in samples.items()}
 
 
-def race(case: Case, options: argparse.Namespace) -> tuple[dict[str, float], dict[str, float], Cost]:
-    """Seconds and relative L2 error for each runtime, and our estimate."""
+@dataclass(frozen=True)
+class Lap:
+    seconds: float
+    error: float  # relative L2, against ONNX Runtime
+
+
+def race(case: Case, options: argparse.Namespace) -> tuple[dict[object, Lap], Cost]:
+    """A lap for each peer by its name and for each of our programs by its tolerance; and our estimate in float32."""
     path, feed, threads = model_path(case.model), case.feed(seed=1), options.threads
-    ws = optimized(case, options.tolerance)
-    program, output = ws.compile("cpu", threads=threads), ws.graph.outputs[0]
-    runners: dict[str, Runner] = {
-        "workbench": lambda feed: program(feed)[output],
-        "ONNX Runtime": onnx_runtime(path, threads),
-    }
-    runners |= {f"OpenVINO {each}": open_vino(path, feed, threads, each) for each in precisions(options)}
+    workspaces = {tolerance: optimized(case, tolerance) for tolerance in (None, *options.tolerance)}
+    runners: dict[object, Runner] = {tolerance: first_output(ws, threads) for tolerance, ws in workspaces.items()}
+    runners["ONNX Runtime"] = onnx_runtime(path, threads)
+    runners |= {name: open_vino(path, feed, threads, each) for name, each in open_vino_precisions().items()}
     expected = runners["ONNX Runtime"](feed)
-    errors = {
-        name: float(np.linalg.norm(run(feed) - expected) / np.linalg.norm(expected)) for name, run in runners.items()
-    }
-    return take_turns({name: partial(run, feed) for name, run in runners.items()}, options.rounds), errors, ws.cost()
+    errors = {name: np.linalg.norm(run(feed) - expected) / np.linalg.norm(expected) for name, run in runners.items()}
+    seconds = take_turns({name: partial(run, feed) for name, run in runners.items()}, options.rounds)
+    return {name: Lap(seconds[name], float(errors[name])) for name in runners}, workspaces[None].cost()
 
 
-def precisions(options: argparse.Namespace) -> list[str]:
-    """bfloat16's error on these models is 3e-3 at best."""
-    return ["f32", "bf16"] if (options.tolerance or 0) > 2e-3 else ["f32"]
+def table_row(*cells: object) -> str:
+    return f"| {' | '.join(map(str, cells))} |"
 
 
 def main() -> None:
-    cases = {case.name: case for case in STANDARD + ODD}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: all of {', '.join(cases)}")
+    parser.add_argument("names", nargs="*", default=["standard"], metavar="NAME", help=", ".join([*GROUPS, *CASES]))
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=4)
-    parser.add_argument("--tolerance", type=float, help="for optimize; peers count only if they are within it")
+    parser.add_argument("--tolerance", type=float, nargs="+", default=[], help="peers count only if they are within it")
     options = parser.parse_args()
-    if unknown := set(options.cases) - set(cases):
-        parser.error(f"no such case: {', '.join(unknown)}")
+    if unknown := set(options.names) - {*GROUPS, *CASES}:
+        parser.error(f"no such group or case: {', '.join(unknown)}")
 
     peak = host_machine().on_cores(options.threads).flops_per_second
     print(f"{options.threads} threads, float32 peak {peak / 1e9:.0f} Gflop/s; times in ms\n")
-    peers = ["ONNX Runtime", *(f"OpenVINO {each}" for each in precisions(options))]
-    columns = [
-        "Case",
-        "workbench",
-        *peers,
-        "Against ONNX Runtime",
-        "Against the fastest",
-        "Error",
-        "Share of float32 peak",
-    ]
-    print(f"| {' | '.join(columns)} | Prediction |\n|{' --- |' * (len(columns) + 1)}")
-    allowed, ratios, wrong = options.tolerance or ALLOWED_ERROR, {}, []
-    for name in options.cases or cases:
-        seconds, errors, cost = race(cases[name], options)
-        own = seconds["workbench"]
-        ratios[name] = min(seconds[peer] for peer in peers if errors[peer] < allowed) / own
-        wrong += [name] * (not errors["workbench"] < allowed)
-        cells = [name, *(f"{1e3 * each:.3g}" for each in seconds.values())]
-        cells += [f"{seconds['ONNX Runtime'] / own:.2f}x", f"{ratios[name]:.2f}x", f"{errors['workbench']:.0e}"]
-        print(f"| {' | '.join(cells)} | {cost.flops / own / peak:.0%} | {cost.seconds / own - 1:+.0%} |", flush=True)
-    standard = [ratios[case.name] for case in STANDARD if case.name in ratios]
-    if standard:
-        mean = math.prod(standard) ** (1 / len(standard))
-        print(f"\nAgainst the fastest peer, geometric mean of {len(standard)} standard cases: {mean:.2f}x")
+    peers = ["ONNX Runtime", *open_vino_precisions()]
+    columns = ["Case", "Tolerance", "workbench", *peers, "Against the fastest", "Error", "Of float32 peak", "Estimate"]
+    print(table_row(*columns), table_row(*["---"] * len(columns)), sep="\n")
+    ratios: dict[float | None, list[float]] = {tolerance: [] for tolerance in (None, *options.tolerance)}
+    wrong = []
+    for case in (case for name in options.names for case in GROUPS.get(name) or [CASES[name]]):
+        laps, cost = race(case, options)
+        for tolerance, so_far in ratios.items():
+            allowed = ALLOWED_QUANTISED_ERROR if case.is_quantised else tolerance or ALLOWED_ERROR
+            own = laps[tolerance]
+            so_far.append(min(laps[peer].seconds for peer in peers if laps[peer].error < allowed) / own.seconds)
+            wrong += [case.name] * (not own.error < allowed)
+            times = (f"{1e3 * laps[each].seconds:.3g}" for each in (tolerance, *peers))
+            share = f"{cost.flops / own.seconds / peak:.0%}"
+            estimate = "" if tolerance else f"{cost.seconds / own.seconds - 1:+.0%}"
+            cells = [case.name, tolerance or "", *times, f"{so_far[-1]:.2f}x", f"{own.error:.0e}", share, estimate]
+            print(table_row(*cells), flush=True)
+    for tolerance, each in ratios.items():
+        print(f"\nGeometric mean at tolerance {tolerance}: {statistics.geometric_mean(each):.2f}x")
     if wrong:
-        raise SystemExit(f"error above {allowed}: {', '.join(wrong)}")
+        raise SystemExit(f"the error is too large: {', '.join(wrong)}")
 
 
 if __name__ == "__main__":

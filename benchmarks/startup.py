@@ -1,6 +1,7 @@
 """From nothing to a first result, in fresh processes: `python -m benchmarks.startup [CASE]`.
 
-The first process has an empty cache, so it also measures the machine and builds the thread runtime.
+The first process has an empty cache, so it also measures the machine and builds the thread runtime. A model
+that comes from PyTorch also goes through `torch.compile`.
 """
 
 import json
@@ -44,6 +45,23 @@ def measure(path, feed_path):
     }
 
 
+def torch_compile_seconds(name):
+    """Its first call, less a later one."""
+    import torch
+
+    from benchmarks.models import CASES, EXPORTS, torch_module
+
+    case = CASES[name]
+    torch.set_num_threads(2)
+    compiled = torch.compile(torch_module(EXPORTS[case.model]))
+    inputs, clock = tuple(map(torch.from_numpy, case.feed().values())), [time.perf_counter()]
+    with torch.no_grad():
+        for _ in range(2):
+            compiled(inputs)
+            clock.append(time.perf_counter())
+    return (clock[1] - clock[0]) - (clock[2] - clock[1])
+
+
 def interpreter_megabytes():
     """With the package and onnx imported, and nothing loaded."""
     code = "import resource, workbench.frontends.onnx; print(resource.getrusage(0).ru_maxrss * 1024)"
@@ -53,9 +71,9 @@ def interpreter_megabytes():
 def main(name="minilm-3x41"):
     import numpy as np
 
-    from benchmarks.models import ODD, STANDARD, model_path
+    from benchmarks.models import CASES, EXPORTS, model_path
 
-    case = next(case for case in ODD + STANDARD if case.name == name)
+    case = CASES[name]
     with tempfile.TemporaryDirectory() as folder:
         np.savez(f"{folder}/feed.npz", **case.feed())
         command = [
@@ -68,6 +86,12 @@ def main(name="minilm-3x41"):
         ]
         environment = os.environ | {"WORKBENCH_CACHE": f"{folder}/cache"}
         cold, warm = (json.loads(subprocess.check_output(command, env=environment)) for _ in range(2))
+        if case.model in EXPORTS:
+            rival = [sys.executable, "-m", "benchmarks.startup", "--torch", name]
+            environment["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/inductor"
+            seconds = json.loads(subprocess.check_output(rival, env=environment))
+            ratio = seconds / cold["optimise and compile (s)"]
+            print(f"torch.compile takes {seconds:.1f} s from an empty cache, {ratio:.1f}x as long\n")
     print(f"| {case.model} | Empty cache | Warm cache |\n| --- | --- | --- |")
     for row in cold:
         print(f"| {row} | {cold[row]} | {warm[row]} |")
@@ -80,4 +104,7 @@ def main(name="minilm-3x41"):
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(*sys.argv[2:]))) if sys.argv[1:2] == ["--measure"] else main(*sys.argv[1:])
+    if child := {"--measure": measure, "--torch": torch_compile_seconds}.get("".join(sys.argv[1:2])):
+        print(json.dumps(child(*sys.argv[2:])))
+    else:
+        main(*sys.argv[1:])
