@@ -29,6 +29,15 @@ def scheduled_product():
     return ws
 
 
+def two_heads():
+    body = """{ k = MatMul(x, w)  heads = Reshape(k, shape)  keys = Transpose<perm=[1, 2, 0]>(heads)
+                s = MatMul(q, keys)  p = Softmax(s)  y = MatMul(p, v) }"""
+    signature = "(float[2, 64, 32] q, float[512, 64] x, float[2, 512, 32] v) => (float[2, 64, 32] y)"
+    ws = parsed(signature + body, w=weight(64, 64), shape=np.int64([512, 2, 32]))
+    ws.optimize("reference")
+    return ws
+
+
 def two_sweeps(a):
     for _ in range(2):
         a[1:-1] = a[:-2] + a[2:]
@@ -40,6 +49,12 @@ w, v = weight(128, 256), weight(256, 128)
 
 ws = parsed("(float[8] x) => (float[8] y) { root = Sqrt(w)  y = Mul(x, root) }", w=weight(8))
 ws.apply(t.FoldConstants("root"))
+
+ws = parsed(
+    "(float[8] x) => (float[1, 8] y) { s = ReduceSum(w, rows)  y = Mul(x, s) }", w=weight(64, 8), rows=np.int64([0])
+)
+ws.apply(t.FuseEpilogue("s", "y"))
+ws.apply(t.FoldConstantSums("s"))
 
 ws = parsed("(float[8] x) => (float[8] y) { a = Exp(x)  b = Exp(x)  y = Add(a, b) }")
 ws.apply(t.MergeDuplicates("b", "a"))
@@ -184,6 +199,20 @@ ws.apply(t.PackWeights("matmul", 64))
 ws = traced(lambda a, b: a @ b, (64, 512), (512, 512))
 ws.apply(t.PackWeights("matmul"))
 ws.apply(t.PackInKernel("matmul"))
+
+ws = parsed(
+    "(float[1, 3, 32, 32] x) => (float[1, 16, 32, 32] y) { y = Conv<pads=[1, 1, 1, 1]>(x, w) }", w=weight(16, 3, 3, 3)
+)
+ws.apply(t.JoinTaps("y"))
+
+ws = parsed("(float[1, 64, 10, 10] x) => (float[1, 64, 8, 8] y) { y = Conv(x, w) }", w=weight(64, 64, 3, 3))
+ws.apply(t.Winograd("y"))
+
+ws = two_heads()
+ws.apply(t.NormaliseLast(list(ws.graph.nodes)[-1]))
+
+ws = two_heads()
+ws.apply(t.SeparateHeads(list(ws.graph.nodes)[-1]))
 
 ws = parsed("(float[64] x) => (float[64] y) { a = Exp(x)  b = Tanh(a)  y = Sqrt(b) }")
 ws.apply(t.ReuseBuffer("b", "a"))

@@ -47,3 +47,20 @@ def test_log_log1p_and_expm1_over_all_magnitudes():
     found, _ = run(lambda v: [apply(op, v) for op in functions], x)
     for ours, (function, units) in zip(found, functions.values(), strict=True):
         assert_within_units(ours, function(x.astype(np.float64)), units)
+
+
+@pytest.mark.skipif(np.finfo(np.longdouble).nmant <= 52, reason="the exact answers need a wider type")
+def test_float64_over_all_magnitudes():
+    patterns = np.random.default_rng(0).integers(0, 1 << 64, 50_000, np.uint64).view(np.float64)
+    x = np.concatenate([patterns, np.linspace(-750, 712, 50_001), np.linspace(-1, 3, 20_001), awkward(np.float64)])
+    units = {"exp": 2, "log": 2, "log1p": 3, "expm1": 3, "tanh": 3}
+    found, _ = run(lambda v: [apply(op, v) for op in units], x)
+    for ours, op in zip(found, units, strict=True):
+        assert_within_units(ours, getattr(np, op)(x.astype(np.longdouble)), units[op])
+
+
+def test_the_exp_of_a_softmax():
+    x = np.concatenate([np.linspace(-110, 0, 50_001), [-np.inf, np.finfo(np.float32).min, np.nan]]).astype(np.float32)
+    (found,), _ = run(lambda v: [apply("exp_to_one", v)], x)
+    np.testing.assert_allclose(found, np.exp(x.astype(np.float64)), rtol=5e-7, atol=2.0**-126)
+    assert found[-4:-1].tolist() == [1, 0, 0]

@@ -130,3 +130,31 @@ def test_names_from_a_model_stay_text_in_generated_code():
     program, x = wb.load(model, machine=MACHINE).compile("cpu"), normal(3, 5)
     assert_same(program({"x": x}), {"y": np.maximum(x, 0)})
     toolchain().library(program.source)  # the commented source compiles too
+
+
+@pytest.mark.parametrize("machine", [MACHINE, "avx2-8core"])
+def test_groups_of_whole_vectors(machine):
+    model = onnx_model(
+        "g (float[n,15,t] x) => (float[n,144,u] y) { y = Conv<group=3, pads=[2,1]>(x, k) }", k=normal(144, 5, 4)
+    )
+    ws, feed = wb.load(model, machine=machine, sizes={"n": 1, "t": 100}), {"x": normal(2, 15, 29)}
+    assert_runs_to(ws, feed, run_onnxruntime(model, feed))
+
+
+@pytest.mark.parametrize("machine", [MACHINE, "avx2-8core"])
+def test_a_product_planned_for_one_row_spans_two_panels_and_serves_many(machine):
+    w = normal(300, 330)
+    ws = build(lambda x, w: x @ w, x=["rows", 300], w=w, sizes={"rows": 1}, machine=machine)
+    ws.optimize("cpu")
+    assert ws.graph["matmul"].kernel.schedule.nests[0].vectors == 2 * ws.setting.machine.block_vectors
+    for rows in (1, 2, 53):
+        assert relative_error(ws.compile("cpu")({"x": (x := normal(rows, 300))})["y"], x @ w) < 1e-6
+
+
+@pytest.mark.parametrize("attributes", ["pads=[3,2,3,1], strides=[2,2]", "pads=[0,1,1,0], dilations=[1,2]"])
+def test_a_convolution_of_few_channels_joins_its_taps(attributes):
+    text = f"g (float[n,3,h,w] x) => (float[n,20,a,b] y) {{ y = Conv<{attributes}>(x, k) }}"
+    ws = wb.load(model := onnx_model(text, k=normal(20, 3, 4, 5)), machine=MACHINE)
+    for shape in [(2, 3, 11, 70), (1, 3, 4, 9)]:
+        assert_runs_to(ws, feed := {"x": normal(*shape)}, run_onnxruntime(model, feed), atol=1e-4)
+    assert [axis.extent for axis in ws.graph["y"].kernel.stages[0].bound_axes] == [4, 15]

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from support import assert_runs_to, build, labels
+import workbench as wb
+from support import MACHINE, assert_runs_to, build, labels, onnx_model
 from workbench.errors import NotApplicable
 from workbench.transforms.integer_products import NarrowIntegers
 
@@ -39,3 +40,11 @@ def test_operands_that_might_not_fit_are_refused(dtype):
     ws = build(lambda x, w: x.cast(np.int32) @ w.cast(np.int32), x=(dtype, [4, 8]), w=extremes(np.int8, 8, 4))
     with pytest.raises(NotApplicable, match="may not fit"):
         ws.apply(NarrowIntegers("matmul"))
+
+
+def test_the_weights_part_of_a_zero_point_is_summed_at_compile_time():
+    text = "g (uint8[n,300] x, uint8 zero) => (int32[n,70] y) { y = MatMulInteger(x, w, zero) }"
+    w, feed = extremes(np.int8, 300, 70), {"x": extremes(np.uint8, 9, 300), "zero": np.array(3, np.uint8)}
+    ws = wb.load(onnx_model(text, w=w), machine=MACHINE)
+    assert_runs_to(ws, feed, {"y": (feed["x"].astype(np.int32) - 3) @ w})
+    assert ws.cost().weight_bytes < 2 * w.nbytes  # as int32, for the sums, they would be four times that

@@ -10,7 +10,7 @@ from workbench.ir.integers import evaluate
 from workbench.ir.primitives import DOTS, LIBRARY_CALL_CYCLES, PRIMITIVES
 from workbench.ir.types import FLOAT32
 
-_FLOAT32_ONLY = ("exp", "expm1", "log", "log1p", "erf", "tanh")  # for any other type they are library calls
+_FLOAT32_ONLY = ("erf",)  # for any other type it is a library call
 _ACCESS = 0.5
 _ACCESS_BY_LANE = 0.9  # for each lane of a vector that is not contiguous
 _ACCESS_BY_TRANSPOSE = 4.0
@@ -71,12 +71,12 @@ class StageTimer:
         return cycles / (self.nest.rows if self.nest.row not in {axis.name for axis in node.axes} else 1)
 
     def cycles(self) -> float:
-        """Only the vectors at the two ends of a row pay for masks."""
+        """Only the vectors at the two ends of a row pay for the edges."""
         vector = self.vector_among(self.loops)
         masked = self.cycles_of(self.stage)
         if vector is None or not any(vector in load.guard.axes for load in self.stage.loads):
             return masked
-        inner = self.cycles_of(self.stage.map(lambda root: interior(root, edges_of(root, vector))))
+        inner = self.cycles_of(interior(self.stage, edges_of(self.stage, vector)))
         return inner + (masked - inner) * min(1.0, 2 / max(self.trips([vector]), 1))
 
     def cycles_of(self, stage: Stage) -> float:

@@ -8,7 +8,7 @@ from workbench.errors import InputError
 from workbench.ir import Kernel, Sizes, Symbol
 from workbench.ir.graph import close_match
 from workbench.ir.primitives import DOTS
-from workbench.ir.types import FLOAT64
+from workbench.ir.types import BOOL, FLOAT64
 
 LINE_BYTES = 64
 _UNKNOWN_SIZE = 128
@@ -126,7 +126,12 @@ def described_gpu(
 
 
 def lanes_for(kernel: Kernel, vector_bytes: int) -> int:
-    return vector_bytes // (8 if any(node.dtype == FLOAT64 for node in kernel.body) else 4)
+    if any(node.dtype == FLOAT64 for node in kernel.body):
+        return vector_bytes // 8
+    data = {node.dtype for node in kernel.body if node.op == "load" or (node.dtype != BOOL and node.integer is None)}
+    small = data and all(dtype.kind in "biu" and dtype.itemsize <= 2 for dtype in data)
+    elementwise = not any(stage.bound_axes for stage in kernel.stages)
+    return vector_bytes // (max(dtype.itemsize for dtype in data) if small and elementwise else 4)
 
 
 STOCK_MACHINES = {

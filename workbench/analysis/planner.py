@@ -17,6 +17,7 @@ type Groups = tuple[tuple[str, ...], ...]
 _TASK_CYCLES = 1500  # enough that finding a task's indices costs nothing
 _LONGEST_RUN = 4096  # elements of an elementwise loop in one task
 _ROW_BLOCKS_A_TASK = 8
+_FEW_ROWS = 3  # they wait for memory, which gives more to two streams than to one: so a block spans two panels
 _BAND_ROWS = 384  # rows that share a panel before it is dropped
 
 
@@ -85,9 +86,15 @@ class Planner:
     def varies(self, load: Scalar, axis: Axis, outer: Sequence[Axis]) -> bool:
         return axis in load.axes or (load.data in self.kernel.locals and axis in outer)
 
+    def by_group(self, load: Scalar, vector: Axis, vectors: int) -> bool:
+        """Whether the load moves along the axis, but not within so many vectors: a grouped convolution's input."""
+        moves = load.data not in self.kernel.locals and vector in load.axes and vector not in load.guard.axes
+        return moves and lane_stride(load.index[0], vector, self.lanes * vectors) == 0
+
     def reuse_loops(self, stage: Stage, vector: Axis, outer: Sequence[Axis]) -> list[Axis]:
         """The loops along which a reduction reads the same vectors again: the rows of a matrix product."""
-        wide = [load for load in loads(*stage.outermost_reductions) if self.varies(load, vector, outer)]
+        read = loads(*stage.outermost_reductions)
+        wide = [load for load in read if self.varies(load, vector, outer) and not self.by_group(load, vector, 1)]
         loops = [axis for axis in (*outer, *stage.axes) if axis is not vector]
         return [axis for axis in loops if wide and not any(self.varies(load, axis, outer) for load in wide)]
 
@@ -116,8 +123,14 @@ class Planner:
         if not reuse:
             return Nest((vector.name,), vector.name, vectors)
         row = max(reversed(reuse), key=lambda axis: (axis in stage.axes, self.extent(axis)))
+        if self.extent(row) <= _FEW_ROWS and self.large_packed_input(stage):
+            vectors = self.vectors(vector, 2 * vectors)
+        grouped = [load for load in loads(*stage.outermost_reductions) if self.by_group(load, vector, 1)]
+        vectors = max(n for n in range(1, vectors + 1) if all(self.by_group(load, vector, n) for load in grouped))
         registers = self.machine.vector_registers // len(stage.outermost_reductions)
-        rows = max(1, min((registers - vectors - 2) // vectors, 8, row.extent if isinstance(row.extent, int) else 8))
+        # A step holds the block's vectors, or else its rows, and loads the others one by one.
+        most = max((registers - vectors - 2) // vectors, min((registers - 1) // (vectors + 1), _FEW_ROWS))
+        rows = max(1, min(most, 8, row.extent if isinstance(row.extent, int) else 8))
         return Nest((vector.name, row.name), vector.name, vectors, row.name, rows)
 
     def vectors(self, axis: Axis, most: int) -> int:
@@ -170,9 +183,15 @@ class Planner:
         nest = schedule.nests[0]
         if len(schedule.nests) > 1 or len(schedule.loops) < 2 or nest.row != schedule.loops[-2].name:
             return schedule
+        if name := self.large_packed_input(stage):
+            prefetch = name if nest.vectors <= self.machine.block_vectors else None
+            return replace(schedule, band=max(1, _BAND_ROWS // schedule.loops[-2].tile), prefetch=prefetch)
+        return schedule
+
+    def large_packed_input(self, stage: Stage) -> str | None:
         read = {load.data.name for load in loads(*stage.outermost_reductions)}
         for buffer, layout in zip(self.kernel.inputs, self.layouts, strict=False):
             large = evaluate(buffer.type.nbytes, self.sizes) > self.machine.core_cache_bytes // 4
-            if buffer.name in read and layout.block and large:
-                return replace(schedule, band=max(1, _BAND_ROWS // schedule.loops[-2].tile), prefetch=buffer.name)
-        return schedule
+            if buffer.name in read and layout.block and large and len(self.kernel.stages) == 1:
+                return buffer.name
+        return None

@@ -1,6 +1,6 @@
 """Primitives that targets get in terms of simpler ones, so that vector and scalar code agree and none needs a library.
 
-The polynomials are minimax fits; `tests/backends/test_functions.py` holds each function to its error in float32.
+The float32 polynomials are minimax fits; `tests/backends/test_functions.py` holds each function to its error.
 """
 
 import math
@@ -13,7 +13,7 @@ from workbench.backends.narrow import decoded, encoded
 from workbench.ir import DType, Scalar
 from workbench.ir.primitives import DOTS, Dot
 from workbench.ir.scalar import apply, const, select
-from workbench.ir.types import BOOL, FLOAT32, INT32, is_float, is_narrow
+from workbench.ir.types import BOOL, FLOAT32, FLOAT64, INT32, is_float, is_narrow
 
 
 def _polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
@@ -91,21 +91,64 @@ def _expm1(x: Scalar) -> Scalar:
 
 def _log(x: Scalar) -> Scalar:
     """With x = m 2^n and m within a factor of sqrt(2) of 1, log m is a short series in (m - 1) / (m + 1)."""
-    tiny = x < 2.0**-126
-    bits = _bits(select(tiny, x * 2.0**24, x))
-    exponent = (bits - _bits(const(math.sqrt(0.5), FLOAT32))) >> 23
-    offset = (bits - (exponent << 23)).bitcast(FLOAT32) - 1.0
+    info = np.finfo(x.dtype)
+    digits, terms = int(info.nmant), 4 if x.dtype == FLOAT32 else 10
+    tiny = x < float(info.smallest_normal)
+    bits = _bits(select(tiny, x * 2.0 ** (digits + 1), x))
+    exponent = (bits - _bits(const(math.sqrt(0.5), x.dtype))) >> digits
+    offset = (bits - (exponent << digits)).bitcast(x.dtype) - 1.0
     ratio = offset / (offset + 2.0)
-    tail = ratio * ratio * _polynomial(ratio * ratio, (2 / 3, 2 / 5, 2 / 7, 2 / 9))
-    whole = select(tiny, exponent - 24, exponent).cast(FLOAT32)
+    tail = ratio * ratio * _polynomial(ratio * ratio, [2 / (2 * n + 3) for n in range(terms)])
+    whole = select(tiny, exponent - (digits + 1), exponent).cast(INT32).cast(x.dtype)
     finite = apply("fma", whole, math.log(2), offset - ratio * (offset - tail))
-    return select(x > 0, select(x < np.inf, finite, x), select(x.eq(0), const(-np.inf, FLOAT32), np.nan))
+    return select(x > 0, select(x < np.inf, finite, x), select(x.eq(0), const(-np.inf, x.dtype), np.nan))
 
 
 def _log1p(x: Scalar) -> Scalar:
     """The quotient makes up for the rounding of 1 + x."""
     rounded = x + 1.0
     return select(rounded.eq(1) | rounded.eq(np.inf), x, _log(rounded) * (x / (rounded - 1.0)))
+
+
+def _exp_to_one(x: Scalar) -> Scalar:
+    """Without the care for overflow and subnormal results, exp takes half the operations."""
+    shifted = apply("fma", select(x < -88.0, -88.0, x), 1.4426950408889634, _ROUNDER + 127)
+    whole = shifted - (_ROUNDER + 127)
+    rest = apply("fma", whole, -math.log(2), select(x < -88.0, -88.0, x))
+    return _polynomial(rest, _EXP) * (_bits(shifted) << 23).bitcast(FLOAT32)
+
+
+_WIDE_ROUNDER = 1.5 * 2**52
+# The first part ends in 21 zero bits, so that its product with an exponent is exact.
+_LOG_2_HIGH, _LOG_2_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10
+
+
+def _wide_exp_parts(x: Scalar) -> tuple[Scalar, Scalar]:
+    """`(m, n)` with exp(x) = (1 + m) 2^n. `n` is a float."""
+    whole = apply("fma", x, 1 / math.log(2), _WIDE_ROUNDER) - _WIDE_ROUNDER
+    rest = apply("fma", whole, -_LOG_2_LOW, apply("fma", whole, -_LOG_2_HIGH, x))
+    return apply("fma", rest * rest, _polynomial(rest, [1 / math.factorial(n) for n in range(2, 14)]), rest), whole
+
+
+def _wide_power_of_two(whole: Scalar) -> Scalar:
+    return (_bits(whole + (_WIDE_ROUNDER + 1023)) << 52).bitcast(FLOAT64)
+
+
+def _wide_exp(x: Scalar) -> Scalar:
+    excess, whole = _wide_exp_parts(_at_most(select(x < -746.0, -746.0, x), 710.0))
+    half = apply("fma", whole, 0.5, _WIDE_ROUNDER) - _WIDE_ROUNDER
+    return (excess + 1.0) * _wide_power_of_two(half) * _wide_power_of_two(whole - half)
+
+
+def _wide_expm1(x: Scalar) -> Scalar:
+    excess, whole = _wide_exp_parts(_at_most(select(x < -40.0, -40.0, x), 710.0))
+    half_power = _wide_power_of_two(whole - 1.0)  # the whole power may overflow where the result does not
+    return select(abs(x) < 1e-17, x, 2.0 * apply("fma", half_power, excess, half_power - 0.5))
+
+
+def _wide_tanh(x: Scalar) -> Scalar:
+    excess = _wide_expm1(2.0 * _at_most(abs(x), 20.0))
+    return _with_sign_of(x, excess / (excess + 2.0))
 
 
 def _extreme(wins: Scalar, left: Scalar, right: Scalar) -> Scalar:
@@ -171,9 +214,18 @@ _ANY_TYPE: dict[str, Callable[..., Scalar]] = {
 }
 _FLOAT32: dict[str, Callable[..., Scalar]] = {
     "exp": _exp,
+    "exp_to_one": _exp_to_one,
     "erf": _erf,
     "tanh": _tanh,
     "expm1": _expm1,
+    "log": _log,
+    "log1p": _log1p,
+}
+_FLOAT64: dict[str, Callable[..., Scalar]] = {
+    "exp": _wide_exp,
+    "exp_to_one": _wide_exp,
+    "tanh": _wide_tanh,
+    "expm1": _wide_expm1,
     "log": _log,
     "log1p": _log1p,
 }
@@ -198,4 +250,4 @@ def definition_of(node: Scalar) -> Callable[..., Scalar] | None:
         return None if count.op == "const" and 0 <= count.constant < 8 * dtype.itemsize else _shift(node.op)
     if node.op in ("floor", "ceil", "round") and not is_float(dtype):
         return lambda x: x
-    return _ANY_TYPE.get(node.op) or (_FLOAT32.get(node.op) if dtype == FLOAT32 else None)
+    return _ANY_TYPE.get(node.op) or {FLOAT32: _FLOAT32, FLOAT64: _FLOAT64}.get(dtype, {}).get(node.op)

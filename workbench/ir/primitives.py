@@ -102,6 +102,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "round": Primitive(1, np.rint),  # ties go to even
     "sqrt": Primitive(1, np.sqrt, 5),
     "exp": Primitive(1, np.exp, 6),
+    "exp_to_one": Primitive(1, np.exp, 4),  # of at most 0, as in a softmax; a subnormal result may become 0
     "expm1": Primitive(1, np.expm1, 9),
     "log": Primitive(1, np.log, 10),
     "log1p": Primitive(1, np.log1p, 14),

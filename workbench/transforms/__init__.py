@@ -11,6 +11,7 @@ from workbench.transforms.broadcasts import ShrinkBroadcast
 from workbench.transforms.buffers import LocalBuffer, ReuseBuffer
 from workbench.transforms.cleanup import (
     FoldConstants,
+    FoldConstantSums,
     KeepOutputs,
     MergeDuplicates,
     RemoveDeadCode,
@@ -36,10 +37,13 @@ from workbench.transforms.scheduling import SetSchedule
 from workbench.transforms.sharing import FuseShared, FuseSiblings, Recompute
 from workbench.transforms.simplification import FoldPadding, Simplify
 from workbench.transforms.slicing import ComputeUsedSlices
+from workbench.transforms.softmax_products import NormaliseLast, SeparateHeads
 from workbench.transforms.specialization import Specialize
 from workbench.transforms.stacking import StackProducts
 from workbench.transforms.stencils import TileSweeps
 from workbench.transforms.summation import ShareChunks, SplitReduction
+from workbench.transforms.taps import JoinTaps
+from workbench.transforms.winograd import Winograd
 
 __all__ = [
     "AbsorbView",
@@ -54,6 +58,7 @@ __all__ = [
     "ExpandAll",
     "Fission",
     "FoldBatchNorm",
+    "FoldConstantSums",
     "FoldConstants",
     "FoldPadding",
     "FuseElementwise",
@@ -64,6 +69,7 @@ __all__ = [
     "HalvePrecision",
     "Inside",
     "Interchange",
+    "JoinTaps",
     "KeepOutputs",
     "Keeps",
     "LiftEinsum",
@@ -74,6 +80,7 @@ __all__ = [
     "MergeProducts",
     "MixPrecisions",
     "NarrowIntegers",
+    "NormaliseLast",
     "NotApplicable",
     "PackInKernel",
     "PackWeights",
@@ -89,6 +96,7 @@ __all__ = [
     "ReorderEinsum",
     "Repeated",
     "ReuseBuffer",
+    "SeparateHeads",
     "SetSchedule",
     "ShareChunks",
     "ShrinkBroadcast",
@@ -103,6 +111,7 @@ __all__ = [
     "Transform",
     "Unroll",
     "Vectorize",
+    "Winograd",
     "expander",
     "expanders",
 ]

@@ -5,14 +5,17 @@ from dataclasses import dataclass
 from typing import Self
 from weakref import WeakKeyDictionary
 
+from workbench.analysis.products import products
 from workbench.errors import NotApplicable
-from workbench.ir import Derived, Node
+from workbench.ir import Derived, Node, Scalar
 from workbench.ir.builder import merged_origins
-from workbench.ir.integers import evaluate
+from workbench.ir.integers import evaluate, product
+from workbench.ir.kernel import map_kernel
+from workbench.ir.scalar import loads
 from workbench.ops import Copy
 from workbench.transforms.base import AtNode, Draft, Transform
 from workbench.transforms.gradients.tape import is_recomputed
-from workbench.transforms.surgery import Operation, without_dead_stores
+from workbench.transforms.surgery import Operation, value_number, with_replaced, without_dead_stores
 from workbench.units import format_bytes
 
 NEGLIGIBLE_BYTES = 1 << 14
@@ -50,6 +53,40 @@ class FoldConstants(AtNode):
 
     def rewrite(self, graph: Draft) -> None:
         fold(graph, graph[self.node])
+
+
+@dataclass(frozen=True)
+class FoldConstantSums(AtNode):
+    """Compute once, at compile time, a reduction over constants that has been fused with other work."""
+
+    def sums(self, graph: Draft, operation: Operation) -> list[Scalar]:
+        kernel = operation.node.kernel
+        return [
+            node
+            for node in (operation.part.stages[0].outermost_reductions if kernel.is_map else ())
+            if loads(node) and all(operation.values[value_number(n.data)] in graph.constants for n in loads(node))
+            if not map_kernel((), list(node.axes), node).symbols
+            if evaluate(product(a.extent for a in node.axes), {}) * node.dtype.itemsize <= NEGLIGIBLE_BYTES
+        ]
+
+    @classmethod
+    def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
+        constant = [value in graph.constants for value in node.inputs]
+        return [cls(node.name)] if any(constant) and not all(constant) and not products(node.kernel) else []
+
+    def check(self, graph: Draft) -> None:
+        if not self.sums(graph, Operation(graph, graph.computed(self.node))):
+            raise NotApplicable(f"{self.node} has no reduction that reads only constants and gives few results")
+
+    def rewrite(self, graph: Draft) -> None:
+        operation = Operation(graph, node := graph[self.node])
+        part, total = operation.part, self.sums(graph, operation)[0]
+        axes = [axis for axis in part.axes if axis in total.axes]
+        graph.remove(node)
+        known = operation.outline(total, axes, "sums")
+        fold(graph, graph.producer(operation.tensor(known).name) or node)
+        operation.add(part.axes, [with_replaced(part.stages[0], {total: known[axes]})], part.outputs)
+        graph.prune(node.inputs)
 
 
 def _identity(graph: Draft, value: str) -> Hashable:

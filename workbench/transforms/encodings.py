@@ -20,6 +20,7 @@ from workbench.ops.reductions import Stages
 LONGEST_BLOCK = 1 << 14
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits, and NaN is harmless
 _LEAST_PEAK = 1e-30  # keeps the reciprocal of a block of zeros finite
+_LEAST_FRACTION = 1e-12  # likewise, and far above where squares underflow
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,22 @@ class Cut:
     def word(self) -> Int:
         return loop_over("word", self.words)
 
+    @property
+    def place(self) -> Axis:
+        return Axis("place", self.words * self.encoding.per_word)
+
+    @property
+    def position(self) -> Int:
+        return self.place.extent * self.block + self.place
+
+    def packed(self, code: Scalar) -> Scalar:
+        """The word that holds the low bits of `code`, a formula in `place`."""
+        word, bits = const(0, INT32), 32 // self.encoding.per_word
+        for part in range(self.encoding.per_word):
+            piece = substitute(code, {self.place: self.word + part * self.words}) & ((1 << bits) - 1)
+            word = word | (piece << (bits * part)) if part else piece
+        return word
+
 
 @dataclass(frozen=True)
 class Encoded:
@@ -86,19 +103,8 @@ def encode(
     weights: bool,
 ) -> Encoded:
     """Add the stages that encode one block. `element(position, guard)` reads the operand along the summed axis."""
-    encoding, length = cut.encoding, cut.words * cut.encoding.per_word
-    place = Axis("place", length)
-    position = length * cut.block + place
-    value = element(position, inside(position, cut.depth))
-    bits = 32 // encoding.per_word
-
-    def packed(code: Scalar) -> Scalar:
-        word = const(0, INT32)
-        for part in range(encoding.per_word):
-            piece = substitute(code, {place: cut.word + part * cut.words}) & ((1 << bits) - 1)
-            word = word | (piece << (bits * part)) if part else piece
-        return word
-
+    encoding, place, packed = cut.encoding, cut.place, cut.packed
+    value = element(cut.position, inside(cut.position, cut.depth))
     if value.dtype == INT32:
         return Encoded(packed(value), ())
     if not encoding.largest:
@@ -127,6 +133,18 @@ def encode(
     if first or not encoding.offset:
         return Encoded(packed(code + encoding.offset), (scale,))
     return Encoded(packed(code), (scale, reduce("add", [place], code) * -encoding.offset))
+
+
+def encode_fractions(
+    cut: Cut, element: Callable[[Int, Scalar], Scalar], stages: Stages, over: Sequence[Int]
+) -> Encoded:
+    """As `encode`, for elements from 0 to 1 in a row whose largest is 1."""
+    value, encoding = element(cut.position, inside(cut.position, cut.depth)), cut.encoding
+    norm = apply("sqrt", reduce("add", [cut.place], value * value))
+    # No element is above the norm, nor above 1.
+    peak = apply("max", apply("min", norm, 1.0), _LEAST_FRACTION)
+    factor = stages.keep("factor", apply("min", encoding.largest / peak, encoding.longest / norm), over)
+    return Encoded(cut.packed(apply("fma", value, factor, _ROUNDER).bitcast(INT32)), (1.0 / factor,))
 
 
 def encoded_product(cut: Cut, summed: Sequence[Axis], first: Encoded, second: Encoded) -> Scalar:

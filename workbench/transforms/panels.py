@@ -46,6 +46,8 @@ class PackInKernel(AtNode):
         values = [operand_value(node, factor) for factor in (columns, rows)]
         if not (values[0] and values[1] and _packed_from(graph, values[0])) or rows.guard is not TRUE:
             return []
+        if values[0] == values[1]:  # as in `x.T @ x`: the packed copy serves the rows too
+            return []
 
         def count(axes: Iterable[Axis]) -> int:
             return evaluate(product(axis.extent for axis in axes), graph.sizes)

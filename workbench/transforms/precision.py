@@ -15,8 +15,18 @@ from workbench.ir.simplify import simplify, substitute
 from workbench.ir.types import FLOAT32
 from workbench.ops.reductions import Stages
 from workbench.transforms.base import Draft, Keeps, Transform
-from workbench.transforms.encodings import ENCODINGS, LONGEST_BLOCK, Cut, Encoded, Encoding, encode, encoded_product
+from workbench.transforms.encodings import (
+    ENCODINGS,
+    LONGEST_BLOCK,
+    Cut,
+    Encoded,
+    Encoding,
+    encode,
+    encode_fractions,
+    encoded_product,
+)
 from workbench.transforms.halving import HalvePrecision
+from workbench.transforms.softmax_products import stored_in
 from workbench.transforms.surgery import with_replaced
 from workbench.units import counted
 
@@ -40,7 +50,8 @@ class Lookup:
         entries: dict[int | Axis, tuple[Int, Scalar]] = {}
         for d in layout.dimensions(load.data.rank):
             position = load.index[d]
-            stays = (layout.block or (None,))[0] == d or not position.axes.isdisjoint([*load.guard.axes, *others])
+            packed = (layout.block or (None,))[0] == d and len(position.axes) < 2  # not merely cut into heads
+            stays = packed or not position.axes.isdisjoint([*load.guard.axes, *others])
             if position.integer is None or (stays and cut_axis in position.axes) or cut_axis in load.guard.axes:
                 raise NotApplicable("gathers, pads or packs an operand along the axis that it sums")
             if stays:
@@ -53,7 +64,8 @@ class Lookup:
         places = dict(zip(entries, grid(shape), strict=True))
         axes = {key: place for key, place in places.items() if isinstance(key, Axis)}
         source = tuple(as_scalar(places[d]) if d in places else substitute(p, axes) for d, p in enumerate(load.index))
-        block = layout.block and (list(entries).index(layout.block[0]), layout.block[1])
+        blocked, width = layout.block or (-1, 0)
+        block = (list(entries).index(blocked), width) if blocked in entries else None
         return cls(shape, tuple(position for _, position in entries.values()), source, block)
 
 
@@ -136,9 +148,16 @@ class Lowering:
 
     def local(self, load: Scalar, cut: Cut, before: list[Stage], *, first: bool) -> Encoded:
         stages = Stages()
-        encoded = encode(
-            cut, lambda at, guard: load.data.load([at], guard), stages, [cut.block], first=first, weights=False
-        )
+        # Softmax's weights need no search for their peak. int8's few levels are better spent block by block.
+        fractions = stored_in(self.node.kernel, load).op == "exp_to_one" and bool(self.encoding.longest)
+
+        def element(position: Int, guard: Scalar) -> Scalar:
+            return load.data.load([position], guard)
+
+        if fractions:
+            encoded = encode_fractions(cut, element, stages, [cut.block])
+        else:
+            encoded = encode(cut, element, stages, [cut.block], first=first, weights=False)
         kept = [stages.keep("words", encoded.word, [cut.block, cut.word])]
         kept += [stages.keep(f"scale{n or ''}", value, [cut.block]) for n, value in enumerate(encoded.per_block)]
         renamed = {}

@@ -10,7 +10,13 @@ from workbench.transforms.base import Everywhere, Transform
 from workbench.transforms.batch_norm import FoldBatchNorm
 from workbench.transforms.broadcasts import ShrinkBroadcast
 from workbench.transforms.buffers import LocalBuffer, ReuseBuffer
-from workbench.transforms.cleanup import FoldConstants, MergeDuplicates, RemoveDeadCode, RemoveUnusedResults
+from workbench.transforms.cleanup import (
+    FoldConstants,
+    FoldConstantSums,
+    MergeDuplicates,
+    RemoveDeadCode,
+    RemoveUnusedResults,
+)
 from workbench.transforms.contractions import ReorderEinsum
 from workbench.transforms.fusion import AbsorbView, FuseElementwise, FuseEpilogue, FuseStages
 from workbench.transforms.integer_products import NarrowIntegers
@@ -23,9 +29,12 @@ from workbench.transforms.scheduling import SetSchedule
 from workbench.transforms.sharing import FuseShared, Recompute
 from workbench.transforms.simplification import FoldPadding, Simplify
 from workbench.transforms.slicing import ComputeUsedSlices
+from workbench.transforms.softmax_products import NormaliseLast, SeparateHeads
 from workbench.transforms.stacking import StackProducts
 from workbench.transforms.stencils import TileSweeps
 from workbench.transforms.summation import ShareChunks, SplitReduction
+from workbench.transforms.taps import JoinTaps
+from workbench.transforms.winograd import Winograd
 
 
 def _everywhere(*kinds: type[Transform]) -> tuple[Transform, ...]:
@@ -45,8 +54,9 @@ ANY_TARGET = (
 RECIPES: dict[str, tuple[Transform, ...]] = {
     "cpu": (
         *ANY_TARGET,
-        *_everywhere(NarrowIntegers, FuseElementwise, PackWeights),
+        *_everywhere(NarrowIntegers, FoldConstantSums, FuseElementwise, PackWeights, JoinTaps),
         PropagateLayouts(),
+        *_everywhere(Winograd, NormaliseLast, SeparateHeads),
         *_everywhere(PackInKernel, TileSweeps, SplitReduction, ShareChunks, LocalBuffer, SetSchedule, ReuseBuffer),
     ),
     "gpu": (

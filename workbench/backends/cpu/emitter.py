@@ -14,9 +14,11 @@ from workbench.backends.memory import ALIGNMENT
 from workbench.backends.printer import c_type
 from workbench.ir import ROW_MAJOR, Axis, Buffer, Int, Kernel, Layout, Scalar, Schedule, Stage, Symbol
 from workbench.ir.integers import ceil_div, minimum, product, total
-from workbench.ir.scalar import as_scalar
+from workbench.ir.primitives import LIBRARY_CALL_CYCLES, PRIMITIVES
+from workbench.ir.scalar import TRUE, as_scalar
 
 NAME = "KERNEL_NAME"
+_LONG_CHAIN_CYCLES = 20
 _ENTRY_PARAMETERS = "void *const *buffers, const i64 *sizes, char *scratch, i64 first_task, i64 last_task, i64 *fault"
 
 
@@ -34,8 +36,33 @@ class KernelCode:
 
 
 @lru_cache(maxsize=1 << 10)
-def emit(kernel: Kernel, layouts: tuple[Layout, ...], schedule: Schedule, vector_bytes: int) -> KernelCode:
-    return Emitter(kernel, layouts, schedule, lanes_for(kernel, vector_bytes)).function()
+def emit(
+    kernel: Kernel, layouts: tuple[Layout, ...], schedule: Schedule, vector_bytes: int, beyond_cache: bool = False
+) -> KernelCode:
+    """`beyond_cache` says that the result is too large to be still in cache when it is read."""
+    lanes = lanes_for(kernel, vector_bytes)
+    emitter = Emitter(kernel, layouts, schedule, lanes * (2 if _is_one_long_chain(kernel, layouts, schedule) else 1))
+    if beyond_cache and _writes_in_order(kernel, layouts, schedule):
+        emitter.out.streams = kernel.outputs[0].name
+    return emitter.function()
+
+
+def _is_one_long_chain(kernel: Kernel, layouts: tuple[Layout, ...], schedule: Schedule) -> bool:
+    """The core cannot look far enough ahead to overlap two such vectors, so they are written as one of double width."""
+    if not kernel.is_map or kernel.stages[0].bound_axes or schedule.nests[0].row or any(each.block for each in layouts):
+        return False
+    cycles = sum(PRIMITIVES[node.op].cycles for node in kernel.body if node.op in PRIMITIVES)
+    return _LONG_CHAIN_CYCLES <= cycles < LIBRARY_CALL_CYCLES and max([0, *(s.tile for s in schedule.loops)]) >= 64
+
+
+def _writes_in_order(kernel: Kernel, layouts: tuple[Layout, ...], schedule: Schedule) -> bool:
+    """Whether the result fills one cache line after another with vectors, none of which the kernel has just read."""
+    last, nest = kernel.stages[-1], schedule.nests[-1]
+    stores = [store for stage in kernel.stages for store in stage.stores if store.buffer in kernel.outputs]
+    if schedule.in_place or nest.row or last.bound_axes or last.sequential or stores != list(last.stores[:1]):
+        return False
+    along_a_row = len(kernel.stages) == 1 or nest.vector in {axis.name for axis in last.axes}
+    return along_a_row and all(load.guard is TRUE for load in last.loads) and not layouts[-1].block
 
 
 class Emitter:
@@ -43,6 +70,7 @@ class Emitter:
         self.kernel, self.layouts, self.schedule, self.lanes = kernel, layouts, schedule, lanes
         self.code = Code()
         self.out = NestPrinter(self.code, {}, lanes)
+        self.out.has_locals = bool(kernel.locals)
         self.tilings = [Tiling(loop_axis(kernel, loop), loop.tile) for loop in schedule.loops]
         self.shared = [tiling for tiling, loop in zip(self.tilings, schedule.loops, strict=True) if loop.parallel]
         self.tiled = [tiling for tiling in self.tilings if tiling.size > 1]
@@ -103,6 +131,8 @@ class Emitter:
                     written = ", ".join(names[store.buffer.name] for store in stage.stores)
                     with out.block(f"/* {written} */") if len(stages) > 1 else nullcontext():
                         NestEmitter(out, stage, nest, self.tiled, panels).emit()
+            if out.streams:
+                code.line("FENCE_STREAMS();")
             code.line("return 0;")
 
         sizes = (ceil_div(self.flat_local(local).type.nbytes, ALIGNMENT) * ALIGNMENT for local in kernel.locals)

@@ -6,16 +6,18 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 from workbench.analysis.addressing import stride
+from workbench.backends.cpu.interiors import edges_to_peel, emit_peeled
 from workbench.backends.cpu.reductions import Block, ReductionPrinter
 from workbench.backends.cpu.transposes import emit_transposed
 from workbench.ir import Axis, Int, Nest, Scalar, Stage
-from workbench.ir.integers import ceil_div, minimum, product
+from workbench.ir.integers import ceil_div, is_nonnegative, minimum, product
 from workbench.ir.kernel import loop_over
 from workbench.ir.primitives import PRIMITIVES
 from workbench.ir.scalar import apply, loads, walk
 from workbench.ir.simplify import substitute
 
 _LIGHT_EPILOGUE_CYCLES = 3.0
+_SHORT_SUM = 128
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class NestPrinter(ReductionPrinter):
     """Asks the C compiler to unroll the loops that a nest names."""
 
     unrolled: tuple[tuple[str, int], ...] = ()
+    has_locals = False
 
     @contextmanager
     def loop(
@@ -114,6 +117,10 @@ class NestEmitter:
                 if name in scanned:
                     self.start_scans()
                 if span is self.vector:
+                    innermost = name == next(iter(innermost_first)) and not self.row
+                    if innermost and (edges := edges_to_peel(self.stage, span.offset, out.lanes)):
+                        emit_peeled(out, self.stage, edges, span.offset, span.limit)
+                        return
                     loops.enter_context(self.vector_loop(span))
                 elif span is not self.row:
                     loops.enter_context(out.loop(span.offset, span.limit))
@@ -181,7 +188,7 @@ class NestEmitter:
             self.register_blocks(tallest_first, rows)
             out.prefetch = None
 
-    def start_prefetch(self, rows: str) -> str | None:
+    def start_prefetch(self, rows: str) -> tuple[str, str] | None:
         """Each block of rows fetches its share of the next panel, a little with each step of the reduction."""
         panels, out = self.panels, self.out
         if panels is None or self.row is None or self.row.offset is not panels.rows.offset:
@@ -203,10 +210,11 @@ class NestEmitter:
                 share = out.declare("bytes_a_row", "i64", f"{panel_bytes} / (f32)({out.integer(sharing)})")
                 done = f"{out.integer(tile * (panels.rows.number - panels.band_start))} + {self.block.first_row}"
                 ahead = out.code.name("ahead")
-                next_panel = f"(const char *){out.names[load.data]} + {out.integer(panel_bytes * (number + 1))}"
+                start = substitute(load.index[0], {axis: 0 for axis in load.axes if axis not in out.names})
+                next_panel = f"(const char *)({out.names[load.data]} + {out.address(start)} + {size})"
                 out.code.line(f"const char *{ahead} = {next_panel} + {share} * ({done});")
                 step = out.declare("ahead_step", "i64", f"({share} * {rows} + {steps - 1}) / {steps}")
-                return f"PREFETCH({ahead}), {ahead} += {step};"
+                return ahead, step
         return None
 
     def epilogue_is_light(self) -> bool:
@@ -218,6 +226,20 @@ class NestEmitter:
         light = cycles <= _LIGHT_EPILOGUE_CYCLES and not any(node.op == "loop" for node in nodes)
         return light and all(stride(each, out.lane) in (0, 1) for each in positions)
 
+    def prefetch_epilogue(self, block: Block) -> None:
+        """After a short sum, waiting for each row of a residual or of the result would take as long again."""
+        out, stage = self.out, self.stage
+        steps = product(axis.extent for axis in stage.bound_axes)
+        if block.row is None or out.has_locals or not is_nonnegative(_SHORT_SUM - steps):
+            return
+        nodes = walk((root for store in stage.stores for root in store.roots), lambda node: not node.bound_axes)
+        accesses = [(node.data, node.index[0]) for node in nodes if node.op == "load"]
+        accesses += [(store.buffer, store.index[0]) for store in stage.stores]
+        with out.points(block, unroll=False):
+            for buffer, position in accesses:
+                if position.integer is not None and block.row in position.axes and stride(position, out.lane) == 1:
+                    out.code.line(f"PREFETCH({out.names[buffer]} + {out.first_lane(position)});")
+
     def register_blocks(self, heights: list[int], rows: int | str) -> None:
         out = self.out
         shapes = [replace(self.block, rows=h, vectors=w) for h, w in itertools.product(heights, self.widths)]
@@ -226,6 +248,7 @@ class NestEmitter:
             tests = [f"{rows} == {shape.rows}"] * (len(heights) > 1)
             return " && ".join(tests + [f"{self.vectors} == {shape.vectors}"] * (len(self.widths) > 1))
 
+        self.prefetch_epilogue(replace(self.block, rows=rows, vectors=self.widths[0]))
         light = self.epilogue_is_light()
         with ExitStack() as others:
             if light or len(shapes) == 1:

@@ -27,6 +27,11 @@ INLINE const void *settled(const void *pointer) {
     return pointer;
 }
 
+INLINE const char *prefetch_run(const char *start, i64 bytes) {
+    ROLLED for (i64 done = 0; done < bytes; done += 64) PREFETCH(start + done);
+    return start + bytes;
+}
+
 #include "integers.h"
 
 /* Masked accesses touch only the chosen lanes' memory. */
@@ -39,6 +44,15 @@ INLINE const void *settled(const void *pointer) {
 #else
 #define MASKED_LOAD(T, N, result, from, mask) for (int l = 0; l < N; l++) if (mask[l]) result[l] = from[l]
 #define MASKED_STORE(T, N, to, value, mask) for (int l = 0; l < N; l++) if (mask[l]) to[l] = value[l]
+#endif
+
+/* Writing past the cache spares reading the old contents first. Such writes must be fenced before others read them. */
+#if defined(__x86_64__) && __has_builtin(__builtin_nontemporal_store)
+#define STREAM(value, to) __builtin_nontemporal_store(value, to)
+#define FENCE_STREAMS() __builtin_ia32_sfence()
+#else
+#define STREAM(value, to) *(to) = value
+#define FENCE_STREAMS()
 #endif
 
 #define DEFINE_FLAGS(N, ...)                                                                    \
@@ -66,6 +80,10 @@ INLINE const void *settled(const void *pointer) {
     }                                                                                           \
     INLINE T##x##N load_##T##x##N(const T *from) { return *(const unaligned_##T##x##N *)from; } \
     INLINE void store_##T##x##N(T *to, T##x##N value) { *(unaligned_##T##x##N *)to = value; }   \
+    INLINE void stream_##T##x##N(T *to, T##x##N value) {                                        \
+        if ((u64)to % sizeof value) return store_##T##x##N(to, value);                          \
+        STREAM(value, (T##x##N *)to);                                                           \
+    }                                                                                           \
     INLINE T##x##N load_where_##T##x##N(const T *from, flagx##N mask) {                         \
         T##x##N result = {0};                                                                   \
         MASKED_LOAD(T, N, result, from, mask);                                                  \

@@ -16,6 +16,7 @@ from workbench.backends.driver import DrivenProgram
 from workbench.backends.segments import Segment
 from workbench.errors import CompileError, InputError
 from workbench.ir import Graph, Node
+from workbench.ir.integers import evaluate
 
 MOST_THREADS = 1024
 
@@ -46,9 +47,10 @@ class CpuProgram(DrivenProgram):
         return [CpuSegment(graph, each, addresses, self.tools, self.threads) for graph, each in codes.items()]
 
     def _code(self, graph: Graph, node: Node, setting: Setting) -> KernelCode:
-        layouts = graph.layouts(node)
+        kernel, layouts = node.kernel, graph.layouts(node)
+        beyond_cache = evaluate(kernel.outputs[0].type.nbytes, setting.sizes) > setting.machine.shared_cache_bytes
         try:
-            code = emit(node.kernel, layouts, schedule_for(node.kernel, layouts, setting), self.tools.vector_bytes)
+            code = emit(kernel, layouts, schedule_for(kernel, layouts, setting), self.tools.vector_bytes, beyond_cache)
         except CompileError as error:
             raise CompileError(f"{node.name}: {error}") from None
         self.users.setdefault(code, {})[node.name] = node

@@ -34,6 +34,7 @@ from workbench.ir.types import BOOL, FLOAT32, FLOAT64, INT32
 
 # A float32 sum of more steps than this is added up in chunks, so that its error does not grow with its length.
 _SHORT_SUM, _CHUNK = 8192, 1024
+_LONG_BURST = 256  # steps whose prefetches are too many to issue at once
 _MOST_ZEROS = 1 << 14
 
 
@@ -58,7 +59,7 @@ _ROW = Axis("(r)", 1 << 10)
 class ReductionPrinter(VectorPrinter):
     lane_reduction: str | None = None  # the reduction axis that the lanes run along, if any
     accumulators = 1  # how many vectors such a reduction keeps
-    prefetch: str | None = None  # a statement for each step of a register block
+    prefetch: tuple[str, str] | None = None  # a pointer, and how far each step of a register block moves it
 
     @contextmanager
     def points(self, block: Block, *, unroll: bool = True, indexed: bool = True) -> Iterator[str]:
@@ -166,11 +167,16 @@ class ReductionPrinter(VectorPrinter):
             loops.enter_context(self.loop(chunk, ceil_div(inner.extent, _CHUNK)))
             running = self.start("acc", node, block, vector=vector) if chunked else total
             stop = minimum(inner.extent, _CHUNK * chunk + _CHUNK) if chunked else inner.extent
+            within = [part for part in walk([body], lambda part: not part.bound_axes) if part.op == "reduce"]
+            prefetch = self.prefetch if block.row and not within else None
+            if prefetch and body.op in DOTS and self.lanes <= 8 and not is_nonnegative(inner.extent - _LONG_BURST):
+                # Without VNNI a step has twice the instructions, and the core can issue no more beside them.
+                self.code.line(f"{prefetch[0]} = prefetch_run({prefetch[0]}, {prefetch[1]} * ({self.integer(stop)}));")
+                prefetch = None
             with self.loop(inner, stop, _CHUNK * chunk, hint="ROLLED " if block.row else ""):
-                within = [part for part in walk([body], lambda part: not part.bound_axes) if part.op == "reduce"]
                 nested = {part: self.accumulate(part, block) for part in within if block.row and part not in self.names}
-                if self.prefetch and block.row and not nested:
-                    self.code.line(self.prefetch)
+                if prefetch:
+                    self.code.line(f"PREFETCH({prefetch[0]}), {prefetch[0]} += {prefetch[1]};")
                 with self.points(block) as at:
                     self.names.update({part: result(at).data for part, result in nested.items()})
                     for load, (pointer, offset) in pointers.items():

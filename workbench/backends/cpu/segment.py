@@ -10,6 +10,7 @@ import numpy as np
 from workbench.analysis.cost import stored_bytes
 from workbench.analysis.liveness import lifetimes, overwrites
 from workbench.backends.cpu.emitter import KernelCode
+from workbench.backends.cpu.outputs import OutputMemory
 from workbench.backends.cpu.runtime import STEP, Run, address_of, allocate, team
 from workbench.backends.cpu.toolchain import Toolchain
 from workbench.backends.cpu.weights import place_weights
@@ -95,6 +96,7 @@ class CpuSegment:
         self._size_names = [symbol.name for symbol in graph.given]
         self._plans: dict[tuple[int, ...], Plan] = {}
         self._idle_frames: list[Frame] = []
+        self._memory = {name: OutputMemory() for name in graph.outputs}
 
     def _plan(self, sizes: Sizes) -> Plan:
         graph, threads = self.graph, self.threads
@@ -144,7 +146,7 @@ class CpuSegment:
                 self._plans.clear()
             plan = self._plans[key] = self._plan(sizes)
         outputs = {
-            name: into[name] if into and name in into else np.empty(shape, graph.type(name).dtype)
+            name: into[name] if into and name in into else self._memory[name].array(shape, graph.type(name).dtype)
             for name, shape in plan.output_shapes.items()
         }
         try:

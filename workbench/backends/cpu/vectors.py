@@ -2,18 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy as np
 
 from workbench.analysis.addressing import stride
-from workbench.analysis.edges import edges_of, interior
 from workbench.backends.code import Code
 from workbench.backends.printer import ScalarPrinter, c_type, infix
 from workbench.ir import Axis, DType, Int, Scalar, Store
 from workbench.ir.integers import is_within
-from workbench.ir.scalar import FALSE, TRUE, all_of, apply, as_scalar
-from workbench.ir.simplify import simplify, substitute
+from workbench.ir.scalar import TRUE, apply, as_scalar
+from workbench.ir.simplify import substitute
 from workbench.ir.types import BOOL, INT32, INT64, is_float
 
 _BYTE: DType = np.dtype(np.uint8)
@@ -26,6 +24,7 @@ class VectorPrinter(ScalarPrinter):
         super().__init__(code, helpers)
         self.lanes, self.lane = lanes, Axis("(lane)", lanes)
         self.active: Int | None = None
+        self.streams: str | None = None  # the buffer whose whole vectors are written past the cache
 
     def is_vector(self, node: Scalar) -> bool:
         return self.lane in node.axes and self.lane not in self.names
@@ -152,18 +151,6 @@ class VectorPrinter(ScalarPrinter):
         return VectorPrinter(Code(), self.helpers, self.lanes), parameters
 
     def write(self, store: Store) -> None:
-        """Where no lane meets an edge, the masks are left out. A linear edge holds if it does at both ends."""
-        edges = edges_of(store.value, self.lane) if self.is_vector(store.value) else []
-        ends = (substitute(edge, {self.lane: lane}) for edge in edges for lane in (0, self.lanes - 1))
-        if not edges or (clear := simplify(all_of(dict.fromkeys(ends)))) is FALSE:
-            self.write_as_it_is(store)
-            return
-        with self.block(f"if (__builtin_expect({self.value(clear)}, 1))"):
-            self.write_as_it_is(replace(store, value=interior(store.value, edges)))
-        with self.block("else"):
-            self.write_as_it_is(store)
-
-    def write_as_it_is(self, store: Store) -> None:
         (position,) = store.index
         target = self.names[store.buffer]
         if not self.is_vector(position):
@@ -176,9 +163,10 @@ class VectorPrinter(ScalarPrinter):
             value = store.value.cast(_BYTE) if store.value.dtype == BOOL else store.value
             arguments = f"{target} + {self.first_lane(position)}, {self.vector(value)}"
             first, count = ("", "") if self.active is None else ("first_", f", {self.integer(self.active)}")
-            self.code.line(f"store_{first}{self.vector_type(value.dtype)}({arguments}{count});")
+            verb = "stream" if self.streams == store.buffer.name and self.active is None else "store"
+            self.code.line(f"{verb}_{first}{self.vector_type(value.dtype)}({arguments}{count});")
         else:
             if store.value.op != "load":
                 self.value(store.value)
             with self.each_lane():
-                self.write_as_it_is(store)
+                self.write(store)

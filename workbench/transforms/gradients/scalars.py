@@ -60,6 +60,7 @@ PARTIALS: dict[str, Callable[..., tuple[Scalar, ...]]] = {
     "sqrt": lambda g, y, x: (g * 0.5 / y,),
     "cbrt": lambda g, y, x: (g / (3 * y * y),),
     "exp": lambda g, y, x: (g * y,),
+    "exp_to_one": lambda g, y, x: (g * y,),
     "exp2": lambda g, y, x: (g * y * math.log(2),),
     "expm1": lambda g, y, x: (g * apply("exp", x),),
     "erf": lambda g, y, x: (g * (2 / math.sqrt(math.pi)) * apply("exp", -(x * x)),),
