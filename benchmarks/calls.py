@@ -89,6 +89,7 @@ def editing(meter: Meter, ws: wb.Workspace) -> None:
 def running(meter: Meter, ws: wb.Workspace) -> None:
     feed = meter("ws.example_inputs", ws.example_inputs)
     program = meter("ws.compile", ws.compile)
+    meter("ws.source", ws.source)
     meter("program", program, feed)
     meter("program, again", program, feed)
     meter("ws.verify", ws.verify)
@@ -108,6 +109,8 @@ def saving(meter: Meter, ws: wb.Workspace) -> None:
 def searching(meter: Meter, ws: wb.Workspace) -> None:
     meter("ws.tune, for a second", ws.tune, seconds=1)
     meter("ws.optimize, with a tolerance", ws.optimize, tolerance=1e-2, inputs=ws.example_inputs())
+    meter("ws.optimize, for a GPU", ws.optimize, "gpu")
+    meter("ws.source, for a GPU", ws.source, "gpu")
     ws.checkout(0)
     step = meter("ws.gradient", ws.gradient)
     meter("ws.optimize, of a gradient", step.optimize)

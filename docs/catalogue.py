@@ -9,8 +9,8 @@ from workbench import transforms as t
 from workbench.ir import Loop, Nest, Schedule
 
 
-def traced(function, *shapes, dtype=np.float32):
-    return wb.trace(function, *(np.ones(shape, dtype) for shape in shapes), machine="avx512-2core")
+def traced(function, *shapes, dtype=np.float32, machine="avx512-2core"):
+    return wb.trace(function, *(np.ones(shape, dtype) for shape in shapes), machine=machine)
 
 
 def parsed(text, **weights):
@@ -230,6 +230,17 @@ ws.apply(t.MixPrecisions([t.LowerPrecision("matmul", "bfloat16")], tolerance=1e-
 
 ws = traced(lambda a, b: a.astype(np.int32) @ b.astype(np.int32), (64, 128), (128, 64), dtype=np.int8)
 ws.apply(t.NarrowIntegers("matmul"))
+
+# %% GPU
+
+ws = traced(lambda a, b: a @ b, (256, 128), (128, 256), machine="h100")
+ws.apply(t.MapThreads("matmul", t.Tiles(rows=64, columns=64, stages=4)))
+
+ws = traced(lambda x: (x @ w) * (x @ (2 * w)), (64, 128), machine="h100")
+ws.apply(t.StackProducts(["matmul", "matmul_1"]))
+
+ws = traced(lambda x: np.tanh(x @ w), (64, 128), machine="h100")
+ws.apply(t.HalvePrecision("matmul", "float16"))
 
 # %% Distribution
 
