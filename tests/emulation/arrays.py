@@ -36,6 +36,9 @@ class DeviceArray:
     def __dlpack_device__(self):
         return 2, 0
 
+    def __deepcopy__(self, memo):
+        return self.copy()
+
     def __len__(self):
         return len(self.stored)
 

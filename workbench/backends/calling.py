@@ -18,7 +18,7 @@ from workbench.backends.program import Arrays, Feed, Program
 from workbench.backends.structure import Fixed, Group, Leaf, Literal, Slot, assemble, contents, fingerprint
 from workbench.errors import InputError
 from workbench.ir import Graph
-from workbench.ir.arrays import is_on_gpu
+from workbench.ir.arrays import is_on_gpu, on_host
 
 ARRAY_TYPES = (np.ndarray, np.memmap)  # other subclasses give the operators meanings of their own
 _OVERLAP_EFFORT = 1 << 16
@@ -201,6 +201,8 @@ class TracedProgram(Program):
         """Run on what `Signature.feed` gave."""
         for update in self.signature.updates:
             check_writable(update.argument, arguments)
+            if self.target != "gpu" and is_on_gpu(arguments[update.argument]):
+                raise InputError(f'the function writes to {update.argument!r}, which is on a GPU; compile it for "gpu"')
         inputs = self.take(arguments)
         into = {update.output: inputs[update.argument] for update in self._in_place}
         try:
@@ -210,7 +212,7 @@ class TracedProgram(Program):
         for update in self.signature.updates:
             argument = arguments[update.argument]
             if (output := outputs[update.output]) is not argument:
-                argument[...] = output.get() if is_on_gpu(output) > is_on_gpu(argument) else output  # type: ignore[attr-defined]
+                argument[...] = output if is_on_gpu(argument) else on_host(output)
         return _result(self.signature.result, outputs | arguments)
 
 

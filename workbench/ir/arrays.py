@@ -13,6 +13,11 @@ def is_on_gpu(given: Any) -> bool:
     return hasattr(given, "__dlpack_device__") and given.__dlpack_device__()[0] == 2
 
 
+def on_host(given: Any) -> Any:
+    """A copy of a CuPy array, which NumPy may not convert by itself; anything else as it is."""
+    return given.get() if is_on_gpu(given) and hasattr(given, "get") else given
+
+
 def _from_torch(tensor: Any) -> np.ndarray:
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     # NumPy has no types of its own for the narrow floats, and float32 holds all of their values.
@@ -38,7 +43,7 @@ def as_array(name: str, given: Any, dtype: DType) -> np.ndarray:
     try:
         if dtype.kind in "OUS":
             return _as_strings(given)
-        array = _from_torch(given) if hasattr(given, "resolve_conj") else np.asarray(given)
+        array = _from_torch(given) if hasattr(given, "resolve_conj") else np.asarray(on_host(given))
         if array.dtype.kind in "OUSMmc" and not array.dtype.kind == dtype.kind == "c":
             raise TypeError(f"its elements are {array.dtype}")
         with np.errstate(all="ignore"):

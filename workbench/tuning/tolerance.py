@@ -19,6 +19,7 @@ from workbench.analysis.products import products
 from workbench.backends.program import Arrays, Feed, Program
 from workbench.errors import InputError
 from workbench.ir import Graph
+from workbench.ir.arrays import on_host
 from workbench.ops.random import seeded
 from workbench.transforms.base import Draft
 from workbench.transforms.encodings import LONGEST_BLOCK
@@ -52,7 +53,7 @@ class Search:
     def outputs(self, mix: Mix, *, keep: bool = False) -> list[Arrays]:
         program = self.compile(MixPrecisions(tuple(mix.values()), 0, 0).apply(self.graph, self.setting))
         self._programs += [program] * keep
-        return [program(feed) for feed in self.feeds]
+        return [{name: on_host(array) for name, array in program(feed).items()} for feed in self.feeds]
 
     def error(self, found: list[Arrays], expected: list[Arrays] | None = None) -> float:
         pairs = zip(found, expected or self.expected, strict=True)

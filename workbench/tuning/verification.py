@@ -17,6 +17,7 @@ from workbench.backends.program import Arrays, Feed, Program, find_sizes, made_u
 from workbench.backends.reference import ReferenceProgram
 from workbench.errors import InputError, UnmetRequirement, WorkbenchError
 from workbench.ir import DType, Graph, Sizes
+from workbench.ir.arrays import on_host
 from workbench.ir.types import is_float, is_integer, number_info
 from workbench.ops.random import seeded
 from workbench.tuning.cutout import exposing
@@ -213,7 +214,7 @@ def verify_steps(
     else:
         own = {name: feed[name] for name in last.inputs if name not in first.inputs and name in feed}
         shared = {name: given for name, given in feed.items() if name not in own} if own else feed
-        inputs = take_inputs(first, shared) | {name: np.asarray(given) for name, given in own.items()}
+        inputs = take_inputs(first, shared) | {name: np.asarray(on_host(given)) for name, given in own.items()}
         expected = _run(ReferenceProgram(first), inputs)
     # Sizes that the last version has fixed otherwise are the caller's mistake, not a step's.
     with suppress(UnmetRequirement):

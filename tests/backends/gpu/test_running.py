@@ -172,6 +172,18 @@ def test_device_arguments_that_overlap_are_refused(gpu):
     assert program(first := both[:70], both[70:])[0] is first
 
 
+def test_a_call_that_fails_leaves_its_device_arguments_alone(gpu):
+    def add_some(a, places):
+        a += a[places].sum()
+
+    ws, a = wb.trace(add_some, X, IDS, machine=gpu.machine), gpu.upload(X)
+    with pytest.raises(wb.WorkbenchError, match="out of range"):
+        optimized(ws)(a, gpu.upload(IDS))
+    with pytest.raises(wb.WorkbenchError, match='is on a GPU; compile it for "gpu"'):
+        ws.compile("reference")(a, IDS % 5)
+    np.testing.assert_array_equal(gpu.download(a), X)
+
+
 def test_jit_takes_device_arrays(gpu):
     a, b = normal(70), normal(70, seed=1)
     same, _ = wb.jit(target="gpu")(smooth)(given := gpu.upload(a), gpu.upload(b))
@@ -193,6 +205,15 @@ def test_verify(gpu):
     (ws := chain(gpu)).optimize("gpu")
     assert ws.verify(target="gpu").ok
     assert not ws.verify(target="gpu", tolerance=1e-12).ok
+
+
+def test_every_tool_takes_a_feed_on_the_device(gpu):
+    x, w = normal(128, 256), normal(256, 256)
+    ws, feed = build(lambda x, w: x @ w, x=list(x.shape), w=w, machine=gpu.machine), {"x": gpu.upload(x)}
+    assert_same(ws.cutout("matmul", feed, "gpu").inputs, {"x": x})
+    ws.optimize("gpu", tolerance=1e-2, inputs=feed)
+    assert 1e-5 < ws.verify(feed, "gpu").error < 1e-2
+    assert ws.profile(feed, "gpu", runs=1).copy_seconds == 0
 
 
 def test_tuning_keeps_results(gpu):

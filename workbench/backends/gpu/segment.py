@@ -150,7 +150,8 @@ class GpuSegment:
     ) -> Values:
         graph, device, stream = self.graph, self.device, self.device.stream()
         to_host = all(isinstance(values[name], np.ndarray) for name in graph.inputs)
-        offered = {name: array for name, array in (into or {}).items() if not isinstance(array, np.ndarray)}
+        # Kernels go on after an index out of range, and what they then write must not reach the caller's arrays.
+        offered = {k: array for k, array in (into or {}).items() if not (self.checks or isinstance(array, np.ndarray))}
         with self._lock, needing_memory("inputs of these sizes"):
             if (caller := (stream.ptr, threading.get_ident())) != self._last_caller:
                 stream.wait_event(self._finished)
