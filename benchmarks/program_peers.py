@@ -180,7 +180,9 @@ def _with_jax(function):
     """The same source, with `jax.numpy` as its `np`, there and in the functions beside it."""
     names = dict(function.__globals__, np=jnp)
     own = (each for each in function.__globals__.values() if isinstance(each, FunctionType))
-    names |= {each.__name__: FunctionType(each.__code__, names) for each in own}
+    names |= {
+        each.__name__: FunctionType(each.__code__, names) for each in own if each.__module__ == function.__module__
+    }
     return names[function.__name__]
 
 
