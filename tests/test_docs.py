@@ -8,9 +8,11 @@ from pathlib import Path
 import api_page
 import catalogue_page
 import pytest
+from write_docs import GENERATED
 
 import workbench as wb
 from workbench.transforms import Keeps
+from workbench.transforms.base import KINDS, is_ours
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted((ROOT / "docs").glob("*.md"))
@@ -35,6 +37,16 @@ def catalogued():
     return [example for group in catalogue_page.examples().values() for example in group]
 
 
+@pytest.mark.parametrize("module", GENERATED, ids=lambda module: module.PAGE.name)
+def test_a_generated_page_is_current(module):
+    assert module.PAGE.read_text() == module.page(), "run `python tests/write_docs.py`"
+
+
+def test_every_transformation_has_one_example():
+    ours = [name for name, kind in KINDS.items() if is_ours(kind)]
+    assert sorted(each.kind.__name__ for each in catalogued()) == sorted(ours), "add it to docs/catalogue.py"
+
+
 def test_every_example_changes_its_graph_and_keeps_its_results():
     for example in catalogued():
         ws = example.ws
@@ -51,6 +63,13 @@ def test_the_reference_has_every_public_name():
 def test_the_index_lists_every_page():
     index = ROOT / "docs" / "README.md"
     assert set(PAGES) - {file for file, _ in links(index)} == {index}
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    for file, anchor in links(page):
+        assert file.exists()
+        assert not anchor or anchor in anchors(file)
 
 
 @pytest.mark.parametrize(
