@@ -15,6 +15,7 @@ from workbench.ir import Kernel, Layout, Teams, Tiles
 from workbench.ir.integers import evaluate
 
 _TEAM_SIZES = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 512, 1024)
+_BYTES_IN_FLIGHT = 256  # that a thread has registers for
 _WORTH_TILING = 8  # rows, columns and depth
 
 
@@ -55,8 +56,10 @@ def _teamings(kernel: Kernel, machine: Gpu) -> Iterator[Teams]:
     narrowest = min(buffer.dtype.itemsize for buffer in kernel.inputs + kernel.outputs)
     vector = max(2, min(16 // narrowest, 8))
     if kernel.is_map and not kernel.stages[0].bound_axes:
-        yield from (Teams(1, 256, vector, True, turns) for turns in (1, 2, 4))
-        yield Teams(1, 256, 1, True, 4)
+        loaded = sum(max(load.dtype.itemsize, 4) for load in kernel.stages[0].loads)
+        for length, turns in ((vector, 1), (vector, 2), (vector, 4), (1, 2), (1, 4)):
+            if turns == 1 or turns * length * loaded <= _BYTES_IN_FLIGHT:
+                yield Teams(1, 256, length, True, turns)
         return
     if not kernel.is_map:
         yield from (Teams(256, 1, vector, blocks=each * machine.cores) for each in (1, 4))

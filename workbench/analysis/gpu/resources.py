@@ -8,6 +8,7 @@ from workbench.units import format_bytes
 
 PANEL_BYTES = 128  # of each row of a tile
 _REGISTERS, _RESERVED_BYTES = 1 << 16, 1024  # of a multiprocessor, and of shared memory for each block
+TEAM_THREADS = 1024  # on a multiprocessor; left alone, the compiler would take registers from most of them
 _SMALL_LOCAL = 32  # elements that a thread alone keeps in registers
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from workbench.analysis.gpu.access import first_step, in_memory_order, independent_axes, is_one_scan
-from workbench.analysis.gpu.resources import block_local_bytes
+from workbench.analysis.gpu.resources import TEAM_THREADS, block_local_bytes
 from workbench.analysis.machine import Gpu
 from workbench.ir import Axis, Kernel, Layout, Scalar, Sizes, Stage, Teams
 from workbench.ir.integers import evaluate, product
@@ -13,7 +13,7 @@ from workbench.ir.primitives import PRIMITIVES
 
 # In cycles.
 _MEMORY_LATENCY, _BARRIER, _SHUFFLE = 600, 60, 30
-_THREADS_A_CORE, _LOADS_IN_FLIGHT = 1536, 4
+_LOADS_IN_FLIGHT = 4
 
 
 def instructions(nodes: Sequence[Scalar]) -> float:
@@ -113,7 +113,9 @@ class TeamTimer:
             waits = math.ceil(turns / _LOADS_IN_FLIGHT) * _MEMORY_LATENCY * (0.5 if sweep.steps else 0)
             alone += 2 * work + waits + _SHUFFLE * combining + 2 * _BARRIER * (teams.size > 32)
         needed = evaluate(block_local_bytes(kernel, teams), self.sizes)
-        resident = max(min(_THREADS_A_CORE // teams.threads, machine.block_memory_bytes // max(needed, 1), 32), 1)
+        resident = max(min(TEAM_THREADS // teams.threads, machine.block_memory_bytes // max(needed, 1), 32), 1)
         each = math.ceil(threads / teams.threads / machine.cores)
-        cycles = math.hypot(each * teams.threads / 32 * issued, math.ceil(each / resident) * alone)
+        rounds = math.ceil(each / resident)
+        cycles = math.hypot(each * teams.threads / 32 * issued, rounds * alone)
+        cycles += alone / 2 * (rounds > 1)  # the last blocks leave the rest of the GPU idle
         return cycles * (4 if needed > machine.block_memory_bytes else 1) / machine.clock

@@ -20,7 +20,7 @@ from workbench.ir.types import BOOL, FLOAT32, FLOAT64, DType, is_float
 # CUDA's are within 2 ulp, and faster than polynomials, since the hardware helps.
 _FROM_THE_LIBRARY = frozenset(("exp", "erf", "tanh", "expm1", "log", "log1p"))
 _WRAPPING = frozenset(("add", "sub", "mul", "neg", "fma", "shl", "raw_shl"))
-_UNROLLED_TURNS = 16
+_UNROLLED_TURNS = 8
 # One thread adds up a float32 sum of more steps than this in chunks, so that its error does not grow with its length.
 _CHUNK = 1024
 

@@ -7,7 +7,13 @@ from dataclasses import replace
 
 from workbench.analysis.addressing import address, addressed, relocate
 from workbench.analysis.gpu.access import collapsed, in_memory_order, in_patches, independent_axes, is_one_scan
-from workbench.analysis.gpu.resources import block_local_bytes, combining_bytes, padded_size, private_locals
+from workbench.analysis.gpu.resources import (
+    TEAM_THREADS,
+    block_local_bytes,
+    combining_bytes,
+    padded_size,
+    private_locals,
+)
 from workbench.backends.gpu.function import Function, KernelCode
 from workbench.backends.gpu.printer import ALONE, Crew, CudaPrinter
 from workbench.backends.printer import c_type
@@ -105,7 +111,7 @@ class TeamFunction(Function):
             with out.when(live if teams.size == 1 else ""):
                 yield
 
-        with self.body(teams.threads, 1), ExitStack() as loops:
+        with self.body(teams.threads, min(TEAM_THREADS // teams.threads, 16)), ExitStack() as loops:
             code.line(f"typedef gpu::Team<{teams.size}, {teams.points}, {str(teams.across).lower()}> Team;")
             out.define(self.slot, "Team::slot()")
             out.define(self.crew.member, "Team::member()")
