@@ -125,6 +125,16 @@ def test_scans(gpu, axis):
         assert_same(program({"x": x}), {"y": x.cumsum(axis, np.int32)})
 
 
+@pytest.mark.parametrize("teams", [Teams(64, 2), Teams(8, 8, across=True)], ids=["within", "across"])
+def test_a_team_shares_a_scan_that_is_exclusive_and_reversed(gpu, teams):
+    text = "g (int64[m, n] x) => (y) { y = CumSum<exclusive=1, reverse=1>(x, axis) }"
+    model = onnx_model(text, axis=np.array(1))
+    program = mapped(wb.load(model, machine=gpu.machine), teams)
+    for shape in [(1, 1), (3, 5), (11, 333), (2, 0)]:
+        feed = {"x": (normal(*shape) * 1e12).astype(np.int64)}
+        assert_same(program(feed), run_onnxruntime(model, feed))
+
+
 @pytest.mark.parametrize(
     ("length", "count", "descending", "teams"),
     [
