@@ -17,7 +17,7 @@ import numpy as np
 from workbench.analysis.machine import Machine
 from workbench.backends.calling import ARRAY_TYPES, Parameter, Signature, TracedProgram, Update, check_writable
 from workbench.backends.program import Arrays
-from workbench.backends.structure import Fixed, Group, Leaf, Literal, Slot, contents, fingerprint
+from workbench.backends.structure import Fixed, Group, Leaf, Literal, Slot, contents, fingerprint, refilled, renamed
 from workbench.errors import InputError
 from workbench.frontends.numpy import Traced, TraceError, Tracer, Watch
 from workbench.frontends.numpy.closures import adapted
@@ -83,7 +83,7 @@ class _Attempt:
                 raise TraceError(f"the keys of the argument {path!r} must be strings or numbers")
             parts = {key: self.argument(f"{path}.{key}", item) for key, item in items.items()}
             slot = Group(kind, tuple(items), tuple(part for part, _ in parts.values()))  # type: ignore[assignment]
-            given = _refilled(value, {key: item for key, (_, item) in parts.items()})
+            given = refilled(value, {key: item for key, (_, item) in parts.items()})
         self.captured[f"the class of {path}"] = type(value)
         self.containers.append((path, given, _items(given)))
         return slot, given
@@ -121,9 +121,9 @@ class _Attempt:
             graph = tracer.finish(list(self.results.values()))
         outputs = dict(zip(self.results, graph.outputs, strict=True))
         itself = {id(array): name for name, array in tracer.arguments.items()}
-        names = [itself.get(identity, output) for identity, output in outputs.items()]
+        names = {str(place): itself.get(key, output) for place, (key, output) in enumerate(outputs.items())}
         updates = tuple(Update(name, outputs[id(tracer.arguments[name])]) for name in updated)
-        return _Trace(graph, Signature(parameters, _named(result, names), updates, tracer.must_be_contiguous), watch)
+        return _Trace(graph, Signature(parameters, renamed(result, names), updates, tracer.must_be_contiguous), watch)
 
     def parameters(self, bound: inspect.BoundArguments) -> Iterator[Parameter]:
         """Also replaces the bound arguments by traced ones."""
@@ -158,23 +158,6 @@ def _bind(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
 
 def _items(container: Any) -> dict[Any, Any]:
     return dict((contents(container) or ("", {}))[1])
-
-
-def _refilled(container: Any, items: dict[Any, Any]) -> Any:
-    """A container of the same kind, with other items."""
-    if isinstance(container, tuple | list):
-        return getattr(container, "_make", type(container))(items.values())
-    if isinstance(container, dict):
-        return type(container)(items)
-    twin = copy.copy(container)
-    vars(twin).update(items)
-    return twin
-
-
-def _named(slot: Slot, names: list[str]) -> Slot:
-    if isinstance(slot, Group):
-        return Group(slot.kind, slot.keys, tuple(_named(item, names) for item in slot.items))
-    return Leaf(names[int(slot.name)], slot.form) if isinstance(slot, Leaf) else slot
 
 
 def _trace(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Trace:

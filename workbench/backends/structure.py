@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import uuid
 import weakref
 from collections import OrderedDict, namedtuple
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache
@@ -65,6 +67,23 @@ def contents(value: Any) -> tuple[str, dict[Any, Any]] | None:
     if kind is SimpleNamespace or (dataclasses.is_dataclass(kind) and hasattr(value, "__dict__")):
         return kind.__name__, vars(value)
     return None
+
+
+def refilled(container: Any, items: dict[Any, Any]) -> Any:
+    """A container of the same kind, with other items."""
+    if isinstance(container, tuple | list):
+        return getattr(container, "_make", type(container))(items.values())
+    if isinstance(container, dict):
+        return type(container)(items)
+    twin = copy.copy(container)
+    vars(twin).update(items)
+    return twin
+
+
+def renamed(slot: Slot, names: Mapping[str, str]) -> Slot:
+    if isinstance(slot, Group):
+        return Group(slot.kind, slot.keys, tuple(renamed(item, names) for item in slot.items))
+    return Leaf(names[slot.name], slot.form) if isinstance(slot, Leaf) else slot
 
 
 def assemble(group: Group, items: list[Any]) -> Any:

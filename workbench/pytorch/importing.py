@@ -1,6 +1,5 @@
 """A workspace for a module: which tensors it takes and gives, and which of their sizes may vary."""
 
-import copy
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 
 from workbench.analysis.machine import Machine
 from workbench.backends.calling import Parameter, Update
-from workbench.backends.structure import Group, Leaf, Literal, Slot, assemble, contents
+from workbench.backends.structure import Group, Leaf, Literal, Slot, assemble, contents, refilled, renamed
 from workbench.errors import InputError, ModelError
 from workbench.frontends.torch import import_module
 from workbench.frontends.torch.exporter import Dynamic, Tensors
@@ -32,30 +31,22 @@ def _positions(module: torch.nn.Module, count: int) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _refilled(example: Any, slot: Slot, tensors: Tensors) -> Any:
+def _with_tensors(example: Any, slot: Slot, tensors: Tensors) -> Any:
     """The example of an argument, with other tensors in it."""
     if not isinstance(slot, Group):
         return tensors[slot.name] if isinstance(slot, Leaf) else example
     kind = contents(example)
     old = example if kind is None or isinstance(example, Mapping) else kind[1]
-    items = [_refilled(old[key], item, tensors) for key, item in zip(slot.keys, slot.items, strict=True)]
-    if isinstance(example, Mapping | tuple | list):
-        return example._make(items) if hasattr(example, "_make") else assemble(slot, items)
-    twin = copy.copy(example)
-    vars(twin).update(zip(slot.keys, items, strict=True))
-    return twin
+    items = [_with_tensors(old[key], item, tensors) for key, item in zip(slot.keys, slot.items, strict=True)]
+    if isinstance(example, Mapping):
+        return assemble(slot, items)
+    return refilled(example, dict(zip(slot.keys, items, strict=True)))
 
 
 def _literal(name: str, value: Any) -> Slot:
     if value is None or isinstance(value, bool | int | float | str):
         return Literal(value)
     raise ModelError(f"its result {name!r} is a {type(value).__name__}, not a tensor or a container of tensors")
-
-
-def _renamed(slot: Slot, names: dict[str, str]) -> Slot:
-    if isinstance(slot, Group):
-        return Group(slot.kind, slot.keys, tuple(_renamed(item, names) for item in slot.items))
-    return Leaf(names[slot.name]) if isinstance(slot, Leaf) else slot
 
 
 def _typical_sizes(dynamic: Dynamic, inputs: Tensors) -> dict[str, int]:
@@ -100,7 +91,7 @@ def open_module(
     returned: list[tuple[Slot, list[str]]] = []
 
     def call(tensors: Tensors) -> Tensors:
-        given = {name: _refilled(example, slots[name], tensors) for name, example in arguments.items()}
+        given = {name: _with_tensors(example, slots[name], tensors) for name, example in arguments.items()}
         results: Tensors = {}
         slot = flatten(module(**given) if by_keyword else module(*given.values()), "output", results, _literal)
         returned.append((slot, list(results)))
@@ -110,7 +101,7 @@ def open_module(
     graph, (result, names) = with_seed(exported.graph), returned[-1]
     signature = ModuleSignature(
         tuple(Parameter(name, int(inspect.Parameter.POSITIONAL_OR_KEYWORD), slot) for name, slot in slots.items()),
-        _renamed(result, dict(zip(names, graph.outputs, strict=False))),
+        renamed(result, dict(zip(names, graph.outputs, strict=False))),
         tuple(Update(*update) for update in exported.updates.items()),
         positions=positions,
         training=module.training if _has_two_modes(module) or SEED in graph.inputs else None,

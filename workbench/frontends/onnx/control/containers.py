@@ -5,7 +5,6 @@ A sequence whose members are known while importing is taken apart there, so that
 
 from __future__ import annotations
 
-import itertools
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,12 +12,11 @@ import onnx
 from onnx import helper
 
 from workbench.frontends.onnx.control.opaque import Interpreted, interprets
+from workbench.frontends.onnx.operators.shapes import split_into_parts
 from workbench.frontends.onnx.registry import lowers
-from workbench.ir import Requirement
-from workbench.ir.integers import evaluate, total
+from workbench.ir.integers import evaluate
 from workbench.ir.regions import DYNAMIC
-from workbench.ops import Slice, Tensor, concat
-from workbench.ops.broadcasting import normalize_axis
+from workbench.ops import Tensor, concat
 from workbench.ops.control import Body, Trip, loop
 from workbench.ops.elements import known_array, known_integers
 
@@ -163,14 +161,9 @@ def split_to_sequence(x: Tensor, split: Tensor | None = None, *, axis: int = 0, 
         lengths = [*_lengths(evaluate(extent, {}), evaluate(chunk, {}))] if fixed else None
     if not lengths:
         return site.interpret(site.node, site.inputs)
-    axis, reason = normalize_axis(axis, x.rank), f"{site.graph.stem}: the parts {lengths} do not make up {x.type}"
-    site.graph.require(Requirement(total(lengths), "==", x.shape[axis], reason))
-    parts = []
-    for start, size in zip(itertools.accumulate([0, *lengths]), lengths, strict=False):
-        site.graph.require(Requirement(0, "<=", size, reason))
-        starts = tuple(start if d == axis else 0 for d in range(x.rank))
-        part = x.apply(Slice(starts, (1,) * x.rank, (*x.shape[:axis], size, *x.shape[axis + 1 :])))
-        parts.append(part if keepdims or split is not None else part.squeeze([axis]))
+    parts = split_into_parts(x, lengths, axis=axis, output_count=len(lengths))
+    if not keepdims and split is None:
+        parts = [part.squeeze([axis]) for part in parts]
     return _run(site, "SequenceConstruct", *parts)
 
 

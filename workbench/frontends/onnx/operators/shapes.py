@@ -11,7 +11,7 @@ from workbench.ir.integers import ceil_div, maximum, minimum, product, total
 from workbench.ops import Pad, Slice, Tensor, concat
 from workbench.ops.broadcasting import normalize_axis
 
-type Integers = Tensor | Sequence[int]
+type Integers = Tensor | Sequence[Int]
 
 _FAR = (1 << 31) - 1  # exporters that think in int32 end a slice here
 
