@@ -65,3 +65,14 @@ def test_refusals(attributes, weights):
     ws = wb.load(convolution(attributes, weights, channels=8), machine=MACHINE)
     with pytest.raises(NotApplicable, match="3 x 3 convolution with stride 1"):
         ws.apply(Winograd(first_conv(ws)))
+
+
+def test_it_is_saved_exported_and_verified(tmp_path):
+    model, feed = convolution("pads=[1,1,1,1]", (64, 64, 3, 3), "1,{},9,8"), {"x": normal(1, 64, 9, 8)}
+    ws, expected = wb.load(model, machine=MACHINE), run_onnxruntime(model, feed)["y"]
+    ws.optimize("cpu")
+    assert "winograd matmul" in labels(ws) and ws.verify(feed).ok
+    ws.save(tmp_path / "conv.wbench")
+    ws.export(tmp_path / "conv.onnx")
+    assert relative_error(wb.open(tmp_path / "conv.wbench").compile("cpu")(feed)["y"], expected) < 2e-6
+    assert relative_error(run_onnxruntime(tmp_path / "conv.onnx", feed)["y"], expected) < 2e-6

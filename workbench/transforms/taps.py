@@ -7,7 +7,7 @@ from typing import Self
 from workbench.analysis.products import Product, products
 from workbench.errors import NotApplicable
 from workbench.ir import Axis, Buffer, Int, Node, Scalar, Stage
-from workbench.ir.integers import bounds
+from workbench.ir.integers import bounds, is_nonnegative, product
 from workbench.ir.kernel import grid, real_axes, store
 from workbench.ir.scalar import TRUE, all_of, conjuncts, inside, reduce
 from workbench.ir.simplify import simplify, substitute
@@ -17,16 +17,16 @@ from workbench.transforms.surgery import Operation, with_replaced
 _FEW_CHANNELS, _MANY_FEATURES = 8, 16
 
 
-def _reach(position: Scalar) -> tuple[Int, Int]:
-    """The least value of an index, and how many there are from there."""
+def _reach(position: Scalar) -> tuple[Int, Int, Int]:
+    """An index, its least value, and how many there are from there."""
     low, high = (None, None) if position.integer is None else bounds(position.integer)
-    if low is None or high is None:
+    if position.integer is None or low is None or high is None:
         raise NotApplicable("the convolution's input is gathered")
-    return low, high - low + 1
+    return position.integer, low, high - low + 1
 
 
-def _within(buffer: Buffer, index: Iterable[Int | None]) -> Scalar:
-    return simplify(all_of(inside(at or 0, extent) for at, extent in zip(index, buffer.shape, strict=True)))
+def _within(buffer: Buffer, index: Iterable[Int]) -> Scalar:
+    return simplify(all_of(map(inside, index, buffer.shape)))
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,8 @@ class JoinTaps(AtNode):
     @classmethod
     def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
         for found in products(node.kernel):
-            channels, features = found.summed[-1].extent, [axis.extent for axis in found.own_axes(1)]
-            fixed = isinstance(channels, int) and len(features) == 1 and isinstance(features[0], int)
-            if fixed and channels <= _FEW_CHANNELS and features[0] >= _MANY_FEATURES:  # type: ignore[operator]
+            channels, features = found.summed[-1].extent, product(axis.extent for axis in found.own_axes(1))
+            if is_nonnegative(_FEW_CHANNELS - channels) and is_nonnegative(features - _MANY_FEATURES):
                 return [cls(node.name)]
         return []
 
@@ -51,10 +50,10 @@ class JoinTaps(AtNode):
         if not kernel.is_map or len(found) != 1 or len(kernel.stages[0].reductions) != 1 or len(found[0].summed) < 2:
             raise NotApplicable(f"{self.node} is not one convolution")
         data = found[0].factors[0]
-        only_padded = data.op == "load" and data.guard is not TRUE and all(map(_reach, data.index))
-        if not only_padded or {*conjuncts(data.guard)} != {
-            *conjuncts(_within(data.data, (position.integer for position in data.index)))
-        }:
+        if data.op != "load" or data.guard is TRUE:
+            raise NotApplicable(f"{self.node} does not pad its input")
+        padding = _within(data.data, [_reach(position)[0] for position in data.index])
+        if {*conjuncts(data.guard)} != {*conjuncts(padding)}:
             raise NotApplicable(f"{self.node} does not read its input with plain padding")
         return found[0]
 
@@ -65,7 +64,7 @@ class JoinTaps(AtNode):
         operation = Operation(graph, node := graph[self.node])
         (total,) = operation.part.stages[0].reductions
         (*others, tap, channel), (data, weights) = total.bound_axes, total.args[0].args
-        starts, extents = zip(*map(_reach, data.index), strict=True)
+        _, starts, extents = zip(*map(_reach, data.index), strict=True)
         places = grid(extents)
         source = [place + start for place, start in zip(places, starts, strict=True)]
         padded = operation.new_buffer(Buffer("padded", data.dtype, extents))
