@@ -81,19 +81,29 @@ def _lives(up, row, down, left, j, right):
     return (around == 3) | ((row[j] == 1) & (around == 2))
 
 
+@numba.njit
+def _life_row(up, row, down, out):
+    width = len(row)
+    out[0] = _lives(up, row, down, width - 1, 0, 1)
+    for j in range(width - 2):
+        out[j + 1] = _lives(up, row, down, j, j + 1, j + 2)
+    out[width - 1] = _lives(up, row, down, width - 2, width - 1, 0)
+
+
 @loops
+def _life_step(old, new):
+    height = len(old)
+    for i in prange(height):
+        _life_row(old[(i + height - 1) % height], old[i], old[(i + 1) % height], new[i])
+
+
 def _life(seeds):
-    old, (height, width) = (seeds > 0.5).astype(np.uint8), seeds.shape
-    new = np.empty_like(old)
-    for _ in range(10):
-        for i in prange(height):
-            up, row, down, out = old[(i + height - 1) % height], old[i], old[(i + 1) % height], new[i]
-            out[0] = _lives(up, row, down, width - 1, 0, 1)
-            for j in range(width - 2):
-                out[j + 1] = _lives(up, row, down, j, j + 1, j + 2)
-            out[width - 1] = _lives(up, row, down, width - 2, width - 1, 0)
-        old, new = new, old
-    return old
+    cells = (seeds > 0.5).view(np.uint8)
+    spare = np.empty_like(cells)
+    for _ in range(5):
+        _life_step(cells, spare)
+        _life_step(spare, cells)
+    return cells
 
 
 @numba.njit(parallel=True, fastmath=True, error_model="numpy")
