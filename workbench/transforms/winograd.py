@@ -21,7 +21,7 @@ from workbench.transforms.surgery import Operation, value_number, with_replaced
 # With fewer channels the transforms cost what the products save; with fewer tiles, the larger weights do.
 _LEAST_CHANNELS, _LEAST_TILES = 64, 16
 
-Line = Sequence[Scalar]
+type Line = Sequence[Scalar]
 
 
 def _data_line(d: Line) -> Line:

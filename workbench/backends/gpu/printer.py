@@ -24,7 +24,7 @@ _UNROLLED_TURNS = 8
 # One thread adds up a float32 sum of more steps than this in chunks, so that its error does not grow with its length.
 _CHUNK = 1024
 
-Place = Callable[[], AbstractContextManager[object]]
+type Place = Callable[[], AbstractContextManager[object]]
 
 
 @dataclass(frozen=True)
