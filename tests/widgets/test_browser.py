@@ -183,6 +183,27 @@ def test_parts_follow_code_and_a_saved_notebook_keeps_its_pictures(notebook, lab
     reopened.close()
 
 
+def test_a_gpu_is_planned_by_mouse(notebook):
+    nb = notebook(LOAD.replace("avx512-2core", "h100") + "ws")
+    nb.click("Optimize for gpu")
+    nb.click("Graph", "tab")
+    nb.widget.get_by_role("searchbox").fill(product := "layer.0/feed_forward/down/MatMul")
+    nb.page.keyboard.press("Enter")
+    nb.click("Mapping")
+    expect(nb.slot("inspector")).to_contain_text("multiprocessors")
+    nb.click("Actions", "tab")
+    nb.widget.get_by_label("Any transformation").select_option("MapThreads")
+    others = nb.widget.get_by_label("Other choices of mapping")
+    (chosen,) = others.select_option(index=2)
+    expect(nb.widget.locator("textarea[name=mapping]")).to_have_value(chosen)
+    expect(others).to_have_value("")
+    nb.click("Apply")
+    assert nb.python(f"ws.graph['{product}'].kernel.mapping == wb.transforms.{chosen}")
+    nb.click("Run", "tab")
+    nb.click("Roofline")
+    expect(nb.widget.locator(".wb-plot")).to_contain_text("predicted speed")
+
+
 def test_a_workspace_lives_while_it_is_shown_and_no_longer(notebook):
     show = "weights = weakref.ref(next(iter(ws.graph.constants.values())))\ndisplay(ws)\ndel ws"
     nb = notebook(f"import gc, weakref\n{LOAD}{show}")

@@ -84,6 +84,14 @@ def test_the_target_follows_a_cell_and_trends_compare_like_with_like(ws, session
     assert session.target == "cpu"
 
 
+def test_optimizing_for_another_target_shows_all_that_changed(ws, session):
+    session.do("optimize")
+    for_cpu = ws.graph
+    session.do("choose", target="gpu")
+    session.do("optimize")
+    assert (session.diff.before.graph, session.diff.after.graph) == (for_cpu, ws.graph)
+
+
 def test_a_tolerance_is_not_offered_as_a_target(ws, session):
     ws.optimize("cpu", tolerance=0.5, inputs=ws.example_inputs())
     assert "within" in ws.history.current.target

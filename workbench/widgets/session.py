@@ -260,7 +260,8 @@ class Session:
         self._editable().optimize(self.target)
         if self.workspace.history.current is before:
             raise WorkbenchError(f"The recipe for {self.target} finds nothing more to do.")
-        self.tab = "diff"
+        self.follow()
+        self.compare(before.number, self.workspace.history.current.number)  # even if the recipe began a branch
 
     @action
     def undo(self) -> None:
