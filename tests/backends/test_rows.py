@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from support import MACHINE, build, normal
+from support import MACHINE, build, normal, onnx_model
 from workbench.analysis.machine import stock_machine
 from workbench.ops import Softmax, concat
 
@@ -62,3 +62,11 @@ def test_a_large_result_gives_up_its_memory_only_with_its_last_view():
     del view
     assert program({"x": x})["y"].ctypes.data == address
     assert (program({"x": np.ones(1 << 22, np.float32)})["y"] == 2).all()
+
+
+@pytest.mark.parametrize(("times", "width"), [(2, 64), (2, 37), (4, 21)])
+def test_repeated_elements(times, width):
+    text = f"g (float[n,{width}] x) => (float[m,v] y) {{ y = Resize(x, , scales) }}"
+    program = wb.load(onnx_model(text, scales=np.float32([1, times])), machine=MACHINE).compile("cpu")
+    assert "shufflevector(run" in program.source
+    np.testing.assert_array_equal(program({"x": (x := normal(5, width))})["y"], np.repeat(x, times, 1))

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import pairwise
 
-from workbench.ir import Axis, Buffer, Int, Kernel, Layout, Loop, Scalar, Stage
+from workbench.ir import Axis, Buffer, Int, Kernel, Layout, Loop, Scalar, Stage, integers
 from workbench.ir.integers import axes_of, ceil_div, product, recombine, split_linear
 from workbench.ir.kernel import loop_over
 from workbench.ir.scalar import as_scalar, rewrite
@@ -83,3 +84,14 @@ def lane_stride(position: Scalar, axis: Axis, lanes: int) -> Int | None:
     """The stride within one aligned vector along `axis`. A blocked layout has one, though it has none overall."""
     lane = Axis("(lane)", lanes)
     return stride(substitute(position, {axis: lanes * loop_over(axis.name, ceil_div(axis.extent, lanes)) + lane}), lane)
+
+
+@lru_cache(maxsize=1 << 14)
+def repeating_lanes(position: Scalar, axis: Axis, lanes: int) -> tuple[Int, ...] | None:
+    """Each lane's distance from the first, if lanes share neighbouring elements in order, as in upsampling."""
+    if position.integer is None or stride(position, axis) is not None:
+        return None
+    start = lanes * loop_over(axis.name, ceil_div(axis.extent, lanes))
+    places = [integers.substitute(position.integer, {axis: start + lane}) for lane in range(lanes)]
+    steps = {after - before for before, after in pairwise(places)}
+    return tuple(place - places[0] for place in places) if steps == {0, 1} else None

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from workbench.analysis.addressing import lane_stride, stride
+from workbench.analysis.addressing import lane_stride, repeating_lanes, stride
 from workbench.analysis.edges import edges_of, interior
 from workbench.ir import Axis, Buffer, Nest, Scalar, Sizes, Stage
 from workbench.ir.integers import evaluate
@@ -52,6 +52,8 @@ class StageTimer:
             contiguous = stride(index[-1], vector) in (0, 1) and not any(vector in each.axes for each in index[:-1])
         else:
             contiguous = lane_stride(index[0], vector, self.lanes) in (0, 1)
+            if repeating_lanes(index[0], vector, self.lanes):
+                return 2 * _ACCESS
             row = next((axis for axis in self.loops if axis.name == self.nest.row), None)
             if not contiguous and row and not self.stage.reductions and lane_stride(index[0], row, self.lanes) == 1:
                 return _ACCESS_BY_TRANSPOSE * self.lanes / max(1, min(self.lanes, evaluate(row.extent, self.sizes)))

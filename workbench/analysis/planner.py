@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
-from workbench.analysis.addressing import addressed, lane_stride, loop_axis, stride
+from workbench.analysis.addressing import addressed, lane_stride, loop_axis, repeating_lanes, stride
 from workbench.analysis.cycles import StageTimer
 from workbench.analysis.machine import Setting, lanes_for
 from workbench.ir import Axis, Int, Kernel, Layout, Loop, Nest, Scalar, Schedule, Stage
@@ -70,7 +70,11 @@ class Planner:
         slowest_first = (axis for d in order for axis in kernel.axes if axis in result.index[d].axes)
         groups: Groups = tuple((axis.name,) for axis in dict.fromkeys(slowest_first))
         unblocked = tuple(replace(layout, block=None) for layout in self.layouts)
-        for place in reversed(range(len(groups) - 1)):
+        read = (load for stage in addressed(kernel, unblocked, groups) for load in stage.loads)
+        positions = [load.index[0] for load in read if load.data not in kernel.locals]
+        # In a joined loop, a vector could start anywhere in a row that repeats its elements.
+        apart = any(repeating_lanes(each, self.axis(last), self.lanes) for last in groups[-1:] for each in positions)
+        for place in reversed(range(len(groups) - 1 - apart)):
             joined = (*groups[:place], groups[place] + groups[place + 1], *groups[place + 2 :])
             if _divisions(addressed(kernel, unblocked, joined)) <= _divisions(addressed(kernel, unblocked, groups)):
                 groups = joined

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from workbench.analysis.addressing import stride
+from workbench.analysis.addressing import repeating_lanes, stride
 from workbench.backends.code import Code
 from workbench.backends.printer import ScalarPrinter, c_type, infix
-from workbench.ir import Axis, DType, Int, Scalar, Store
+from workbench.ir import Axis, DType, Int, Scalar, Store, integers
 from workbench.ir.integers import is_within
 from workbench.ir.scalar import TRUE, apply, as_scalar
 from workbench.ir.simplify import substitute
@@ -92,7 +92,7 @@ class VectorPrinter(ScalarPrinter):
     def vector_load(self, load: Scalar) -> str | None:
         (position,) = load.index
         if stride(position, self.lane) != 1:
-            return None
+            return self.repeating_load(load)
         kind = self.vector_type(_BYTE if load.dtype == BOOL else load.dtype)
         start = f"{self.names[load.data]} + {self.first_lane(position)}"
         # Idle lanes may read whatever lies within the buffer, such as the padding of a packed panel.
@@ -108,6 +108,17 @@ class VectorPrinter(ScalarPrinter):
             if load.guard is not TRUE:
                 text = f"({self.value(load.guard)} ? {text} : splat_{kind}(0))"
         return self.convert(f"{text} != 0", BOOL) if load.dtype == BOOL else text
+
+    def repeating_load(self, load: Scalar) -> str | None:
+        """One short load and a shuffle, if that will do."""
+        position, order = load.index[0].integer, repeating_lanes(load.index[0], self.lane, self.lanes)
+        if position is None or order is None or load.guard is not TRUE or load.dtype == BOOL:
+            return None
+        in_use = self.lanes if self.active is None else integers.minimum(self.active, self.lanes)
+        first, last = (integers.substitute(position, {self.lane: lane}) for lane in (0, in_use - 1))
+        start, kind = f"{self.names[load.data]} + {self.integer(first)}", self.vector_type(load.dtype)
+        run = self.declare("run", kind, f"load_first_{kind}({start}, {self.integer(last - first + 1)})")
+        return f"__builtin_shufflevector({run}, {run}, {', '.join(map(str, order))})"
 
     def convert(self, text: str, dtype: DType) -> str:
         return f"__builtin_convertvector({text}, {self.vector_type(dtype)})"
