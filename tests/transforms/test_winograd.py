@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 
 import workbench as wb
@@ -75,4 +76,5 @@ def test_it_is_saved_exported_and_verified(tmp_path):
     ws.save(tmp_path / "conv.wbench")
     ws.export(tmp_path / "conv.onnx")
     assert relative_error(wb.open(tmp_path / "conv.wbench").compile("cpu")(feed)["y"], expected) < 2e-6
+    assert [node.op_type for node in onnx.load(tmp_path / "conv.onnx").graph.node].count("Conv") == 1
     assert relative_error(run_onnxruntime(tmp_path / "conv.onnx", feed)["y"], expected) < 2e-6

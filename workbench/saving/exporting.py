@@ -12,7 +12,7 @@ from workbench.ir import ROW_MAJOR, Graph
 from workbench.ir.integers import evaluate
 from workbench.saving.files import PathLike, as_path, replacing
 from workbench.saving.recipes import replay
-from workbench.transforms import Keeps, Transform
+from workbench.transforms import FoldConstantSums, JoinTaps, Keeps, Transform, Winograd
 from workbench.transforms.base import all_ours
 from workbench.tuning.optimizing import Step
 from workbench.units import counted, format_bytes
@@ -46,14 +46,29 @@ def _lowers_precision(step: Transform) -> bool:
     return all_ours(step) and step.keeps == Keeps.LOWER_PRECISION
 
 
-def _at_full_precision(steps: list[Step], first: Graph, setting: Setting) -> list[Step]:
+def _regroups_for_the_cpu(step: object) -> bool:
+    """Such a step leaves kernels that stand for no operator, and another runtime would run them slowly."""
+    if isinstance(step, Transform):
+        return _regroups_for_the_cpu((type(step), *vars(step).values()))
+    if isinstance(step, tuple):
+        return any(map(_regroups_for_the_cpu, step))
+    return any(step is kind for kind in (FoldConstantSums, JoinTaps, Winograd))
+
+
+def _is_left_out(step: Transform) -> bool:
+    return _lowers_precision(step) or (all_ours(step) and _regroups_for_the_cpu(step))
+
+
+def _portable(steps: list[Step], first: Graph, setting: Setting) -> list[Step]:
     """ONNX has none of our encodings. So the steps that bring them in are left out, and the later ones taken anew."""
-    place = next((place for place, step in enumerate(steps) if _lowers_precision(step.transform)), len(steps))
-    later = [step.transform for step in steps[place:] if not _lowers_precision(step.transform)]
+    place = next((place for place, step in enumerate(steps) if _is_left_out(step.transform)), len(steps))
+    later = [step.transform for step in steps[place:] if not _is_left_out(step.transform)]
     taken, skipped = replay(later, steps[place - 1].graph if place else first, setting)
     if needed := [each for each in skipped if not all_ours(each.transform)]:
         name, reason = type(needed[0].transform).__name__, needed[0].reason
-        raise ModelError(f"ONNX cannot hold lowered precision, and without it the step {name} does not apply: {reason}")
+        raise ModelError(
+            f"ONNX cannot hold lowered precision or regrouped sums, and without them {name} does not apply: {reason}"
+        )
     return steps[:place] + taken
 
 
@@ -92,7 +107,7 @@ def export(version: Version, name: str, setting: Setting, path: PathLike, extern
 
     target, (first, *later) = as_path(path), version.path
     steps = [Step(each.graph, each.transform, each.title) for each in later if each.transform]
-    exact = _at_full_precision(steps, first.graph, setting)
+    exact = _portable(steps, first.graph, setting)
     source = unfused(first.graph, ((step.graph, all_ours(step.transform)) for step in exact))
     exported = export_model(source, first.graph, name)
     weight_bytes = sum(evaluate(constant.type.nbytes, {}) for constant in exported.weights.values())
