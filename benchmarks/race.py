@@ -43,8 +43,10 @@ def first_output(ws: wb.Workspace, threads: int) -> Runner:
     return lambda feed: program(feed)[name]
 
 
-def onnx_runtime(path: Path, threads: int) -> Runner:
+def onnx_runtime(path: Path, threads: int, exact: bool = False) -> Runner:
+    """Without VNNI its products of bytes saturate, unless it is asked to be `exact`."""
     options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", str(int(exact)))
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(path, options)
     return lambda feed: session.run(None, feed)[0]
@@ -99,7 +101,7 @@ def race(case: Case, options: argparse.Namespace) -> tuple[dict[object, Lap], Co
     runners: dict[object, Runner] = {tolerance: first_output(ws, threads) for tolerance, ws in workspaces.items()}
     runners["ONNX Runtime"] = onnx_runtime(path, threads)
     runners |= {name: open_vino(path, feed, threads, each) for name, each in open_vino_precisions().items()}
-    expected = runners["ONNX Runtime"](feed)
+    expected = (onnx_runtime(path, threads, exact=True) if case.is_quantised else runners["ONNX Runtime"])(feed)
     errors = {name: np.linalg.norm(run(feed) - expected) / np.linalg.norm(expected) for name, run in runners.items()}
     seconds = take_turns({name: partial(run, feed) for name, run in runners.items()}, options.rounds)
     return {name: Lap(seconds[name], float(errors[name])) for name in runners}, workspaces[None].cost()
@@ -131,7 +133,8 @@ def main() -> None:
         for tolerance, so_far in ratios.items():
             allowed = ALLOWED_QUANTISED_ERROR if case.is_quantised else tolerance or ALLOWED_ERROR
             own = laps[tolerance]
-            so_far.append(min(laps[peer].seconds for peer in peers if laps[peer].error < allowed) / own.seconds)
+            rivals = [peer for peer in peers if laps[peer].error < allowed or case.is_quantised]
+            so_far.append(min(laps[peer].seconds for peer in rivals) / own.seconds)
             wrong += [case.name] * (not own.error < allowed)
             times = (f"{1e3 * laps[each].seconds:.3g}" for each in (tolerance, *peers))
             share = f"{cost.flops / own.seconds / peak:.0%}"
