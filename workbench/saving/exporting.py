@@ -12,7 +12,7 @@ from workbench.ir import ROW_MAJOR, Graph
 from workbench.ir.integers import evaluate
 from workbench.saving.files import PathLike, as_path, replacing
 from workbench.saving.recipes import replay
-from workbench.transforms import FoldConstantSums, JoinTaps, Keeps, Transform, Winograd
+from workbench.transforms import FoldConstantSums, JoinTaps, Keeps, StackProducts, Transform, Winograd
 from workbench.transforms.base import all_ours
 from workbench.tuning.optimizing import Step
 from workbench.units import counted, format_bytes
@@ -46,17 +46,17 @@ def _lowers_precision(step: Transform) -> bool:
     return all_ours(step) and step.keeps == Keeps.LOWER_PRECISION
 
 
-def _regroups_for_the_cpu(step: object) -> bool:
+def _regroups_for_a_target(step: object) -> bool:
     """Such a step leaves kernels that stand for no operator, and another runtime would run them slowly."""
     if isinstance(step, Transform):
-        return _regroups_for_the_cpu((type(step), *vars(step).values()))
+        return _regroups_for_a_target((type(step), *vars(step).values()))
     if isinstance(step, tuple):
-        return any(map(_regroups_for_the_cpu, step))
-    return any(step is kind for kind in (FoldConstantSums, JoinTaps, Winograd))
+        return any(map(_regroups_for_a_target, step))
+    return any(step is kind for kind in (FoldConstantSums, JoinTaps, StackProducts, Winograd))
 
 
 def _is_left_out(step: Transform) -> bool:
-    return _lowers_precision(step) or (all_ours(step) and _regroups_for_the_cpu(step))
+    return _lowers_precision(step) or (all_ours(step) and _regroups_for_a_target(step))
 
 
 def _portable(steps: list[Step], first: Graph, setting: Setting) -> list[Step]:

@@ -84,12 +84,20 @@ def _arranged(tensor: Tensor, letters: str, wanted: str) -> Tensor:
 def _unscaled(graph: Draft, value: str) -> tuple[str, float, list[Node]]:
     """Look through a multiplication by a moderate number, which costs less when applied to the scores."""
     node = graph.producer(value)
-    if node and isinstance(node.op, Pointwise) and node.op.formula.op in ("mul", "div") and len(node.inputs) == 1:
-        formula = node.op.formula
-        operand, number = formula.args[::-1] if formula.op == "mul" and formula.args[0].op == "const" else formula.args
-        scales = operand is placeholder(0, formula.dtype) and number.op == "const"
-        if scales and formula.dtype in (FLOAT32, FLOAT64) and 1e-3 < abs(factor := float(number.constant)) < 1e3:
-            return node.inputs[0], factor if formula.op == "mul" else 1 / factor, [node]
+    if not node or not isinstance(node.op, Pointwise) or (formula := node.op.formula).op not in ("mul", "div"):
+        return value, 1.0, []
+    operands = {placeholder(place, graph.type(each).dtype): each for place, each in enumerate(node.inputs)}
+    for operand, number in [formula.args, *[formula.args[::-1]] * (formula.op == "mul")]:
+        # Exporters work the scale out from the width, which leaves a constant of one element.
+        folded = operands.get(number) in graph.constants and graph.type(operands[number]).size == 1
+        if (
+            operand in operands
+            and graph.type(operands[operand]) == graph.type(value)
+            and (folded or number.op == "const")
+        ):
+            factor = float(graph.constants[operands[number]].array().item() if folded else number.constant)
+            if formula.dtype in (FLOAT32, FLOAT64) and 1e-3 < abs(factor) < 1e3:
+                return operands[operand], factor if formula.op == "mul" else 1 / factor, [node]
     return value, 1.0, []
 
 
