@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from support import MACHINE, build, normal, onnx_model
+from support import MACHINE, build, labels, normal, onnx_model
 from workbench.analysis.machine import stock_machine
 from workbench.ops import Softmax, concat
 
@@ -70,3 +70,14 @@ def test_repeated_elements(times, width):
     program = wb.load(onnx_model(text, scales=np.float32([1, times])), machine=MACHINE).compile("cpu")
     assert "shufflevector(run" in program.source
     np.testing.assert_array_equal(program({"x": (x := normal(5, width))})["y"], np.repeat(x, times, 1))
+
+
+def test_coordinates_that_are_read_often_get_a_row_each():
+    def pull(places, weights):
+        return np.sum((places[None] - places[:, None]) * weights[:, :, None], axis=1)
+
+    arrays = normal(700, 3, dtype=np.float64), normal(700, 700, dtype=np.float64)
+    ws = wb.trace(pull, *arrays, machine=MACHINE)
+    ws.optimize("cpu")
+    assert labels(ws)[0] == "reorder"
+    np.testing.assert_allclose(ws.compile("cpu")(*arrays), pull(*arrays), atol=1e-11)

@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import workbench as wb
 from support import MACHINE, labels, normal
+from workbench.analysis.machine import stock_machine
 from workbench.errors import NotApplicable
 from workbench.transforms import Everywhere, Recompute
 from workbench.transforms.stencils import TileSweeps
@@ -72,3 +75,12 @@ def test_refusals():
     ]:
         with pytest.raises(NotApplicable, match=reason):
             ws.apply(step)
+
+
+def test_with_a_small_second_cache_tiles_have_whole_rows():
+    machine = replace(stock_machine("avx2-8core"), cores=2)
+    arrays = [normal(1500, 1500, seed=seed, dtype=np.float64) for seed in (0, 1)]
+    ws = wb.trace(lopsided, *arrays, machine=machine)
+    ws.optimize("cpu")
+    assert {local.shape[1] for node in ws.graph.nodes.values() for local in node.kernel.locals} == {1500}
+    np.testing.assert_array_equal(ws.compile("cpu")(*(each.copy() for each in arrays)), lopsided(*arrays))

@@ -17,7 +17,7 @@ type Groups = tuple[tuple[str, ...], ...]
 _TASK_CYCLES = 1500  # enough that finding a task's indices costs nothing
 _LONGEST_RUN = 4096  # elements of an elementwise loop in one task
 _ROW_BLOCKS_A_TASK = 8
-_FEW_ROWS = 3  # they wait for memory, which gives more to two streams than to one: so a block spans two panels
+_FEW_ROWS = 2  # they wait for memory, which gives more to two streams than to one: so a block spans two panels
 _BAND_ROWS = 384  # rows that share a panel before it is dropped
 
 
@@ -132,9 +132,7 @@ class Planner:
         grouped = [load for load in loads(*stage.outermost_reductions) if self.by_group(load, vector, 1)]
         vectors = max(n for n in range(1, vectors + 1) if all(self.by_group(load, vector, n) for load in grouped))
         registers = self.machine.vector_registers // len(stage.outermost_reductions)
-        # A step holds the block's vectors, or else its rows, and loads the others one by one.
-        most = max((registers - vectors - 2) // vectors, min((registers - 1) // (vectors + 1), _FEW_ROWS))
-        rows = max(1, min(most, 8, row.extent if isinstance(row.extent, int) else 8))
+        rows = max(1, min((registers - vectors - 2) // vectors, 8, row.extent if isinstance(row.extent, int) else 8))
         return Nest((vector.name, row.name), vector.name, vectors, row.name, rows)
 
     def vectors(self, axis: Axis, most: int) -> int:

@@ -4,12 +4,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from workbench.analysis.products import products
+from workbench.analysis.planner import plan, schedule_cycles
+from workbench.analysis.products import products, read_count
 from workbench.errors import NotApplicable
 from workbench.ir import ROW_MAJOR, Axis, Buffer, Layout, Node, Scalar
+from workbench.ir.integers import evaluate
 from workbench.ir.scalar import loads
 from workbench.transforms.base import Draft, Keeps, Transform, helps_a_body, rewrite_bodies
 from workbench.transforms.packing import column_side, operand_value, read_instead
+
+_COORDINATES = (2, 3, 4)
+_REPAYING_READS, _WORTH_A_COPY = 256, 0.75
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,28 @@ class ChangeLayout(Transform):
     block: tuple[int, int] | None = None
 
     keeps = Keeps.ROUNDING
+
+    @classmethod
+    def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
+        """Points whose few coordinates lie together, and which are read very often, do better as one array for each."""
+        kernel, layouts = node.kernel, graph.layouts(node)
+        for place, (value, buffer) in enumerate(zip(node.inputs, kernel.inputs, strict=True)):
+            if (
+                buffer.rank != 2
+                or buffer.shape[1] not in _COORDINATES
+                or kernel.schedule
+                or layouts[place] != ROW_MAJOR
+            ):
+                continue
+            if read_count(kernel, {buffer}, graph.sizes) > _REPAYING_READS * evaluate(buffer.type.size, graph.sizes):
+                step = cls(value, (1, 0))
+                before, after = (
+                    schedule_cycles(kernel, each, plan(kernel, each, graph.setting), graph.setting)
+                    for each in (layouts, (*layouts[:place], step.layout, *layouts[place + 1 :]))
+                )
+                if after < _WORTH_A_COPY * before:
+                    return [step]
+        return []
 
     @classmethod
     def candidates(cls, graph: Draft, node: Node) -> Iterable[Self]:

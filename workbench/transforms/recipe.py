@@ -20,7 +20,7 @@ from workbench.transforms.cleanup import (
 from workbench.transforms.contractions import ReorderEinsum
 from workbench.transforms.fusion import AbsorbView, FuseElementwise, FuseEpilogue, FuseStages
 from workbench.transforms.integer_products import NarrowIntegers
-from workbench.transforms.layout import PropagateLayouts
+from workbench.transforms.layout import ChangeLayout, PropagateLayouts
 from workbench.transforms.mapping import MapThreads
 from workbench.transforms.packing import PackWeights
 from workbench.transforms.panels import PackInKernel
@@ -56,7 +56,7 @@ RECIPES: dict[str, tuple[Transform, ...]] = {
         *ANY_TARGET,
         *_everywhere(NarrowIntegers, FoldConstantSums, FuseElementwise, PackWeights, JoinTaps),
         PropagateLayouts(),
-        *_everywhere(Winograd, NormaliseLast, SeparateHeads),
+        *_everywhere(ChangeLayout, Winograd, NormaliseLast, SeparateHeads),
         *_everywhere(PackInKernel, TileSweeps, SplitReduction, ShareChunks, LocalBuffer, SetSchedule, ReuseBuffer),
     ),
     "gpu": (

@@ -22,6 +22,7 @@ from workbench.transforms.surgery import opened, seal
 MOST_SWEEPS = 12
 _CACHE_SHARE = 0.6  # of a core's own cache, for the two locals; the rest is for what streams past
 _LONGEST_ROW_BYTES = 3072
+_ROOMY_CACHE_BYTES = 1 << 20
 _LEAST_GAIN = 1.15
 
 type Offsets = tuple[int, ...]
@@ -109,26 +110,30 @@ class TileSweeps(Transform):
         cost, machine = node_cost(graph, node, graph.setting), graph.machine
         if cost.bytes <= machine.shared_cache_bytes // 2:
             return []
+        # Tiles that fit a small L2 are so narrow that memory cannot stream them. Whole rows in L3 then do better.
+        small = machine.core_cache_bytes < _ROOMY_CACHE_BYTES and node.kernel.outputs[0].rank == 2
+        wide = small and machine.shared_cache_bytes // machine.cores >= 8 * _ROOMY_CACHE_BYTES
         chain: list[Sweep] = []
         with suppress(NotApplicable):
-            chain.extend(itertools.islice(_sweeps(graph, node, []), MOST_SWEEPS))
+            chain.extend(itertools.islice(_sweeps(graph, node, []), MOST_SWEEPS * (1 + wide)))
         in_cache = max(cost.bytes / machine.cache_bytes_per_second, 4 * cost.flops / machine.flops_per_second)
         from_memory = cost.bytes / machine.memory_bytes_per_second
         options = {}
         for count in range(2, len(chain) + 1):
             halos, shape = list(_halos(chain[:count]).values()), concrete(chain[0].result.shape, {})
-            if any(halos[0]) and (tiles := cls.fitting_tiles(graph, chain[0].result, halos[0])):
+            if any(halos[0]) and (tiles := cls.fitting_tiles(graph, chain[0].result, halos[0], wide)):
                 work = [math.prod(_box(tiles, halo, shape)) / math.prod(tiles) for halo in halos]
                 options[cls(node.name, count, tiles)] = (in_cache * sum(work) + from_memory * work[0]) / count
         best = min(options, key=options.__getitem__, default=None)
         return [best] if best and _LEAST_GAIN * options[best] < max(from_memory, in_cache) else []
 
     @staticmethod
-    def fitting_tiles(graph: Draft, result: Buffer, halo: Offsets) -> Offsets | None:
+    def fitting_tiles(graph: Draft, result: Buffer, halo: Offsets, wide: bool) -> Offsets | None:
         """Long rows, and equal lengths along the other dimensions, evened out so that the last tile is a whole one."""
         shape, item = concrete(result.shape, {}), result.dtype.itemsize
-        room = _CACHE_SHARE * graph.machine.core_cache_bytes / (2 * item)
-        row = min(shape[-1], _LONGEST_ROW_BYTES // item) if len(shape) > 1 else int(room) // 2
+        cache = _ROOMY_CACHE_BYTES * 8 if wide else graph.machine.core_cache_bytes
+        room, longest = _CACHE_SHARE * cache / (2 * item), _LONGEST_ROW_BYTES * (8 if wide else 1)
+        row = min(shape[-1], longest // item) if len(shape) > 1 else int(room) // 2
         side = (room / _box((row,), halo[-1:], shape[-1:])[0]) ** (1 / max(len(shape) - 1, 1))
         wanted = [*(int(side) - 2 * h for h in halo[:-1]), row]
         if min(wanted) < 1:
