@@ -5,13 +5,19 @@ import pytest
 import workbench as wb
 from support import MACHINE, labels, normal, onnx_model, relative_error, run_onnxruntime
 from workbench.errors import NotApplicable
-from workbench.transforms import LowerPrecision, Winograd
+from workbench.transforms import Everywhere, LowerPrecision, Winograd
 
 
 def convolution(attributes, weights, shape="n,{},h,w", channels=None):
     x = f"float[{shape.format(channels or weights[1])}] x"
     text = f"g ({x}) => (float[a,b,c,d] y) {{ z = Conv<{attributes}>(x, k, bias)\n y = Relu(z) }}"
     return onnx_model(text, k=normal(*weights), bias=normal(weights[0]))
+
+
+def optimize_with_winograd(ws):
+    ws.optimize("cpu")
+    ws.apply(Everywhere(Winograd))
+    ws.optimize("cpu")
 
 
 def first_conv(ws):
@@ -22,7 +28,7 @@ def first_conv(ws):
 def test_one_program_serves_odd_and_even_sizes(pads):
     model = convolution(f"pads=[{pads}]", (70, 64, 3, 3))
     ws = wb.load(model, machine=MACHINE, sizes={"n": 1, "h": 20, "w": 20})
-    ws.optimize("cpu")
+    optimize_with_winograd(ws)
     assert labels(ws)[-3:] == ["to_winograd", "winograd matmul", "conv+relu"]
     assert ws.cost().flops < 0.55 * ws.cost(0).flops
     program = ws.compile("cpu")
@@ -46,7 +52,7 @@ def test_by_hand_nan_stays_within_its_windows(height, width):
 def test_its_products_run_in_int16():
     model, feed = convolution("pads=[1,1,1,1]", (64, 64, 3, 3), "1,{},9,8"), {"x": normal(1, 64, 9, 8)}
     ws = wb.load(model, machine=MACHINE)
-    ws.optimize("cpu")
+    optimize_with_winograd(ws)
     ws.apply(LowerPrecision(list(ws.graph.nodes)[labels(ws).index("winograd matmul")]))
     assert 1e-5 < relative_error(ws.compile("cpu")(feed)["y"], run_onnxruntime(model, feed)["y"]) < 4e-4
 
@@ -71,10 +77,19 @@ def test_refusals(attributes, weights):
 def test_it_is_saved_exported_and_verified(tmp_path):
     model, feed = convolution("pads=[1,1,1,1]", (64, 64, 3, 3), "1,{},9,8"), {"x": normal(1, 64, 9, 8)}
     ws, expected = wb.load(model, machine=MACHINE), run_onnxruntime(model, feed)["y"]
-    ws.optimize("cpu")
+    optimize_with_winograd(ws)
     assert "winograd matmul" in labels(ws) and ws.verify(feed).ok
     ws.save(tmp_path / "conv.wbench")
     ws.export(tmp_path / "conv.onnx")
     assert relative_error(wb.open(tmp_path / "conv.wbench").compile("cpu")(feed)["y"], expected) < 2e-6
     assert [node.op_type for node in onnx.load(tmp_path / "conv.onnx").graph.node].count("Conv") == 1
     assert relative_error(run_onnxruntime(tmp_path / "conv.onnx", feed)["y"], expected) < 2e-6
+
+
+def test_optimize_alone_keeps_infinities():
+    model, x = convolution("pads=[1,1,1,1]", (64, 64, 3, 3), "1,{},9,8"), normal(1, 64, 9, 8)
+    x[0, 5, 3, 4] = np.inf
+    ws, expected = wb.load(model, machine=MACHINE), run_onnxruntime(model, {"x": x})["y"]
+    ws.optimize("cpu")
+    assert np.isinf(expected).any() and not np.isnan(expected).any()
+    np.testing.assert_allclose(ws.compile("cpu")({"x": x})["y"], expected, atol=1e-3)

@@ -34,7 +34,6 @@ from workbench.transforms.stacking import StackProducts
 from workbench.transforms.stencils import TileSweeps
 from workbench.transforms.summation import ShareChunks, SplitReduction
 from workbench.transforms.taps import JoinTaps
-from workbench.transforms.winograd import Winograd
 
 
 def _everywhere(*kinds: type[Transform]) -> tuple[Transform, ...]:
@@ -56,7 +55,7 @@ RECIPES: dict[str, tuple[Transform, ...]] = {
         *ANY_TARGET,
         *_everywhere(NarrowIntegers, FoldConstantSums, FuseElementwise, PackWeights, JoinTaps),
         PropagateLayouts(),
-        *_everywhere(ChangeLayout, Winograd, NormaliseLast, SeparateHeads),
+        *_everywhere(ChangeLayout, NormaliseLast, SeparateHeads),
         *_everywhere(PackInKernel, TileSweeps, SplitReduction, ShareChunks, LocalBuffer, SetSchedule, ReuseBuffer),
     ),
     "gpu": (
