@@ -159,7 +159,7 @@ class Grid:
     def spread(self, array: np.ndarray, dimensions: list[int]) -> np.ndarray:
         """A view of `array` with its dimensions at those of the grid."""
         missing = tuple(d for d in range(len(self.axes)) if d not in dimensions)
-        return np.expand_dims(array.transpose(np.argsort(dimensions).astype(int)), missing)
+        return np.expand_dims(array.transpose(sorted(range(len(dimensions)), key=dimensions.__getitem__)), missing)
 
     def reduce(self, node: Scalar, body: np.ndarray) -> np.ndarray:
         combiner, axes = node.data

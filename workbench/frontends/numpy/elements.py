@@ -219,7 +219,7 @@ def iterate(count: int, step: Callable[..., Any], *state: Any, until: Callable[.
         return returned_state(list(map(Element, _iterated(count, step, state, until))))
     with Body(broadcasts=True).open() as body:
         last = _iterated(count, step, state, until)
-        shape = np.broadcast_shapes(*(buffer.shape for buffer in body.wholes.values()))  # type: ignore[arg-type]
+        shape = np.broadcast_shapes(*(buffer.shape for buffer in body.wholes.values()))
         return returned_state(body.close("iterate", grid(shape), last))
 
 
