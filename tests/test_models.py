@@ -21,7 +21,8 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_model_matches_onnx_runtime(name):
+def test_model_matches_onnx_runtime(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path))  # tests in other processes write to the shared one
     if name in EXPORTS:
         pytest.importorskip("transformers", reason="exporting this model needs the `bench` extra")
     feeds, operators, most_kernels = MODELS[name]
@@ -35,6 +36,7 @@ def test_model_matches_onnx_runtime(name):
     assert {label: parts.count(label) for label in operators} == operators
     assert len(ws.graph.nodes) <= most_kernels
     compiled = set(cache.folder().rglob("*"))
+    assert compiled
     for program in programs:
         for feed, outputs in zip(feeds, expected, strict=True):
             for output, array in program(feed).items():
