@@ -41,6 +41,13 @@ def digits_of(position: Int, extents: tuple[Int, ...]) -> list[Int]:
     return unflatten(position, tuple(1 if extent == 0 else extent for extent in extents))
 
 
+def in_memory_order(kernel: Kernel, layouts: tuple[Layout, ...]) -> list[Axis]:
+    """The outer axes, from the slowest in the first output's memory to the fastest."""
+    result = next(s for stage in kernel.stages for s in stage.stores if s.buffer == kernel.outputs[0])
+    order = layouts[len(kernel.inputs)].dimensions(result.buffer.rank)
+    return list(dict.fromkeys(axis for d in order for axis in kernel.axes if axis in result.index[d].axes))
+
+
 def loop_axis(kernel: Kernel, loop: Loop) -> Axis:
     extents = {axis.name: axis.extent for axis in kernel.axes}
     return Axis(loop.name, product(extents[name] for name in loop.axes))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
-from workbench.analysis.addressing import addressed, lane_stride, loop_axis, repeating_lanes, stride
+from workbench.analysis.addressing import addressed, in_memory_order, lane_stride, loop_axis, repeating_lanes, stride
 from workbench.analysis.cycles import StageTimer
 from workbench.analysis.machine import Setting, lanes_for
 from workbench.ir import Axis, Int, Kernel, Layout, Loop, Nest, Scalar, Schedule, Stage
@@ -65,10 +65,7 @@ class Planner:
     def contiguous_groups(self) -> Groups:
         """The outer axes in the order of the result's memory, joined wherever that complicates no address."""
         kernel = self.kernel
-        result = next(s for stage in kernel.stages for s in stage.stores if s.buffer == kernel.outputs[0])
-        order = self.layouts[len(kernel.inputs)].dimensions(result.buffer.rank)
-        slowest_first = (axis for d in order for axis in kernel.axes if axis in result.index[d].axes)
-        groups: Groups = tuple((axis.name,) for axis in dict.fromkeys(slowest_first))
+        groups: Groups = tuple((axis.name,) for axis in in_memory_order(kernel, self.layouts))
         unblocked = tuple(replace(layout, block=None) for layout in self.layouts)
         read = (load for stage in addressed(kernel, unblocked, groups) for load in stage.loads)
         positions = [load.index[0] for load in read if load.data not in kernel.locals]

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from workbench.analysis.addressing import digits_of, stride
-from workbench.ir import Axis, Int, Kernel, Layout, Scalar, Stage
+from workbench.ir import Axis, Int, Scalar, Stage
 from workbench.ir.integers import ceil_div, product
 from workbench.ir.integers import substitute as substitute_integer
 from workbench.ir.kernel import loop_over, real_axes
@@ -69,13 +69,6 @@ def collapsed(axes: Sequence[Axis], roots: Iterable[Scalar] = (), vector: int = 
             if vector == 1 or any(is_pack(substitute(load, packed), lane) for load in read):
                 return Collapsed(item, lane, whole.extent // vector, packed)
         vector //= 2
-
-
-def in_memory_order(kernel: Kernel, layouts: tuple[Layout, ...]) -> list[Axis]:
-    """The outer axes, from the slowest in the first output's memory to the fastest."""
-    result = next(s for stage in kernel.stages for s in stage.stores if s.buffer == kernel.outputs[0])
-    order = layouts[len(kernel.inputs)].dimensions(result.buffer.rank)
-    return list(dict.fromkeys(axis for d in order for axis in kernel.axes if axis in result.index[d].axes))
 
 
 def is_atomic(stage: Stage) -> bool:

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
-from workbench.analysis.addressing import addressed
-from workbench.analysis.gpu.access import collapsed, in_memory_order
+from workbench.analysis.addressing import addressed, in_memory_order
+from workbench.analysis.gpu.access import collapsed
 from workbench.analysis.products import products
 from workbench.ir import ROW_MAJOR, Axis, Buffer, DType, Int, Kernel, Layout, Scalar, Stage, Store
 from workbench.ir.integers import axes_of, calls_of
@@ -33,6 +33,11 @@ class TiledKernel:
     kind: str
     operands: tuple[Scalar, ...]
     epilogue: Stage
+
+    @property
+    def per_panel(self) -> int:
+        """The elements in a row of a tile."""
+        return 32 if self.kind == "tf32" else 64
 
     @property
     def batches(self) -> Int:

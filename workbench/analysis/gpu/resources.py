@@ -43,7 +43,7 @@ def padded_width(found: FusedAttention) -> int:
 
 
 def tile_bytes(found: TiledKernel, tiles: Tiles) -> int:
-    split, per_panel = found.kind == "tf32", 32 if found.kind == "tf32" else 64
+    split, per_panel = found.kind == "tf32", found.per_panel
     if isinstance(found, FusedAttention):
         panels, width = -(-evaluate(found.depth.extent, {}) // per_panel), padded_width(found)
         slot = tiles.columns * (panels + -(-width // per_panel))

@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from workbench.analysis.gpu.access import first_step, in_memory_order, independent_axes, is_one_scan
+from workbench.analysis.addressing import in_memory_order
+from workbench.analysis.gpu.access import first_step, independent_axes, is_one_scan
 from workbench.analysis.gpu.resources import TEAM_THREADS, block_local_bytes
 from workbench.analysis.machine import Gpu
 from workbench.ir import Axis, Kernel, Layout, Scalar, Sizes, Stage, Teams

@@ -46,7 +46,7 @@ def tile_work(found: TiledKernel, tiles: Tiles, sizes: Sizes, machine: Gpu) -> n
     """What the weights multiply: for all blocks of the busiest multiprocessor, and for those that run in turn."""
     extents = (found.batches, found.rows.extent, found.columns.extent, found.depth.extent)
     batches, rows, columns, depth = (evaluate(extent, sizes) for extent in extents)
-    passes, per_panel = (4, 32) if found.kind == "tf32" else (1, 64)
+    passes, per_panel = 4 if found.kind == "tf32" else 1, found.per_panel
     blocks, width, scores = batches * math.ceil(rows / tiles.rows), tiles.columns, 0.0
     if isinstance(found, FusedAttention):
         width, steps = padded_width(found), math.ceil(evaluate(found.keys.extent, sizes) / tiles.columns)

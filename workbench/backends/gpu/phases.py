@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from workbench.analysis.addressing import address, addressed, relocate
-from workbench.analysis.gpu.access import collapsed, in_memory_order, independent_axes, is_atomic
+from workbench.analysis.addressing import address, addressed, in_memory_order, relocate
+from workbench.analysis.gpu.access import collapsed, independent_axes, is_atomic
 from workbench.analysis.gpu.resources import padded_size
 from workbench.backends.gpu.function import Function, KernelCode
 from workbench.backends.gpu.printer import Crew

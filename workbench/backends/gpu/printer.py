@@ -155,12 +155,12 @@ class CudaPrinter(ScalarPrinter):
         return [node for node in nodes if node not in self.names and (node.op == "load" or node.bound_axes)]
 
     def pack(self, load: Scalar, lane: Int) -> str:
-        count = lane.extent if isinstance(lane, Axis) and lane in load.axes else 1
+        count = lanes_of(lane) if lane in load.axes else 1
         start = f"{self.names[load.data]} + ({self.address(substitute(load.index[0], {lane: 0}))})"
         return f"gpu::load<{count}>({start}{'' if load.guard is TRUE else f', {self.value(load.guard)}'})"
 
     def pack_type(self, dtype: DType, lane: Int) -> str:
-        return f"gpu::Pack<{c_type(dtype)}, {lane.extent if isinstance(lane, Axis) else 1}>"
+        return f"gpu::Pack<{c_type(dtype)}, {lanes_of(lane)}>"
 
     @contextmanager
     def lanes(self, lane: Int, roots: Sequence[Scalar], packs: dict[Scalar, str] | None = None) -> Iterator[str]:

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
-from workbench.analysis.addressing import address, addressed, relocate
-from workbench.analysis.gpu.access import collapsed, in_memory_order, in_patches, independent_axes, is_one_scan
+from workbench.analysis.addressing import address, addressed, in_memory_order, relocate
+from workbench.analysis.gpu.access import collapsed, in_patches, independent_axes, is_one_scan
 from workbench.analysis.gpu.resources import (
     TEAM_THREADS,
     block_local_bytes,

@@ -38,8 +38,7 @@ class TileFunction(Function):
         super().__init__(kernel, constants)
         self.found, self.tiles = found, tiles
         self.resident = resident_blocks(found, tiles, machine)
-        self.per_chunk = 4 if found.kind == "tf32" else 8
-        self.per_panel = 8 * self.per_chunk
+        self.per_panel, self.per_chunk = found.per_panel, found.per_panel // 8
         self.lane, self.tile_row = Axis("(lane)", self.per_chunk), Axis("(tile row)", 256)
         self.row_tile = loop_over("(row tile)", ceil_div(found.rows.extent, tiles.rows))
         self.use([found.epilogue])
