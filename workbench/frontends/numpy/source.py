@@ -38,10 +38,10 @@ class NeedsValue(TraceError):
 
 def is_users(filename: str, namespace: Mapping[str, Any], package: str) -> bool:
     """Whether code is the user's. An installed `package` is, when the traced function comes from it."""
-    if filename.startswith(_OURS):
-        return False
     own = str(namespace.get("__name__")).partition(".")[0]
-    return not filename.startswith(_LIBRARIES) or own == package != "numpy"
+    if filename.startswith(_OURS) or own == "numpy":  # on a cluster, NumPy often comes through PYTHONPATH
+        return False
+    return not filename.startswith(_LIBRARIES) or own == package
 
 
 def is_users_frame(frame: FrameType, package: str) -> bool:
