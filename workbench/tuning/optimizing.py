@@ -10,6 +10,7 @@ from workbench.backends.targets import TARGETS
 from workbench.errors import InputError
 from workbench.ir import Graph
 from workbench.transforms import Draft, Everywhere, MapThreads, SetSchedule, Transform
+from workbench.transforms.distribution import ChooseDistribution
 from workbench.transforms.precision import MixPrecisions
 from workbench.transforms.recipe import ANY_TARGET, recipe
 from workbench.tuning.tolerance import mix_precisions
@@ -74,8 +75,6 @@ class Goal:
             suits_any = transform in ANY_TARGET and not any(step.target for step in steps)
             take_if_it_applies(transform, None if suits_any else self.target)
         if self.ranks is not None:
-            from workbench.transforms.distribution import ChooseDistribution
-
             steps.append(Step.taken(ChooseDistribution(self.ranks, self.cluster), latest(), setting, MPI))
         if self.tolerance is not None:
             backend = TARGETS[self.target]
