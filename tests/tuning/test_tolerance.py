@@ -3,7 +3,11 @@ import pytest
 
 import workbench as wb
 from support import build, labels, normal, relative_error
+from workbench.analysis.cost import Cost
+from workbench.backends.reference import ReferenceProgram
 from workbench.ops import primitive
+from workbench.transforms import MixPrecisions
+from workbench.tuning.tolerance import CPU_LADDER, GPU_LADDER, Search
 
 
 def chain(x, first, second, third):
@@ -44,6 +48,18 @@ def test_only_formats_that_the_machine_runs_faster_are_chosen():
     ws, _ = network("neon-8core")
     ws.optimize("cpu", tolerance=0.1, inputs={"x": normal(96, 512)})
     assert all(name.startswith("matmul") for name in formats(ws))
+
+
+@pytest.mark.parametrize(
+    ("target", "machine", "rung"), [("cpu", "avx512-2core", CPU_LADDER[0]), ("gpu", "h100", GPU_LADDER[0])]
+)
+def test_the_steps_of_a_rung_save_what_the_model_predicts_for_all_of_them(target, machine, rung):
+    ws = wb.example("encoder", sizes={"batch_size": 8}, machine=machine)
+    ws.optimize(target)
+    savings = Search(ws.graph, ws.setting, [], ReferenceProgram).predict(rung)
+    lowered = Cost(MixPrecisions(tuple(savings), 0, 0).apply(ws.graph, ws.setting), ws.setting)
+    assert sum(savings.values()) == pytest.approx(ws.cost().seconds - lowered.seconds)
+    assert lowered.seconds < ws.cost().seconds
 
 
 def test_without_a_tolerance_precision_comes_back():

@@ -7,18 +7,17 @@ those that save the most time for their error move up.
 
 import bisect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
 
 from workbench.analysis.cost import node_cost
 from workbench.analysis.diff import changed_nodes
-from workbench.analysis.gpu.patterns import product_format
 from workbench.analysis.machine import Gpu, Setting
 from workbench.analysis.products import products
 from workbench.backends.program import Arrays, Feed, Program
 from workbench.errors import InputError
-from workbench.ir import Graph
+from workbench.ir import Graph, Node
 from workbench.ir.arrays import on_host
 from workbench.ops.random import seeded
 from workbench.transforms.base import Draft
@@ -46,7 +45,6 @@ class Search:
         self.graph, self.setting, self.feeds, self.compile = graph, setting, feeds, compile_
         self.seconds = {name: node_cost(graph, node, setting).seconds for name, node in graph.nodes.items()}
         self.savings: dict[Lowering | None, float] = {None: 0.0}
-        self._alike: dict[object, float] = {}
         self._programs: list[Program] = []  # kept, so that later mixes find their weights encoded
         self.expected = self.outputs({})
 
@@ -59,36 +57,25 @@ class Search:
         pairs = zip(found, expected or self.expected, strict=True)
         return max(compare(ours[name], theirs[name], math.inf).error for ours, theirs in pairs for name in theirs)
 
-    def saving(self, step: Lowering) -> float:
-        """Predicted seconds, with the encoding of the operands counted against it."""
-        node = self.graph[step.node]
-        key = (
-            node.kernel,
-            self.graph.layouts(node),
-            node_cost(self.graph, node, self.setting),
-            replace(step, node=""),
-        )
-        if key not in self._alike:
-            self._alike[key] = 0.0
-            if step.applies(draft := Draft(self.graph, self.setting)):
+    def predict(self, rung: Lowering) -> dict[Lowering, float]:
+        """The seconds that each step of a rung saves. All are taken at once, as neighbours share their conversions."""
+        draft, steps = Draft(self.graph, self.setting), dict[str, Lowering]()
+        for name, node in self.graph.nodes.items():
+            if products(node.kernel) and (step := replace(rung, node=name)).applies(draft):
                 step.rewrite(draft)
-                old, new = changed_nodes(self.graph, draft)
-                after = sum(node_cost(draft, each, self.setting).seconds for each in new)
-                self._alike[key] = sum(self.seconds[each.name] for each in old) - after
-        return self.savings.setdefault(step, self._alike[key])
-
-    def halved(self, step: Lowering) -> float:
-        """Enter the saving of a step whose neighbours take it too: about half of its time on the tensor cores."""
-        node = self.graph[step.node]
-        return self.savings.setdefault(step, self.seconds[node.name] / 2 * (product_format(node.kernel) == "tf32"))
+                steps[name] = step
+        savings = dict.fromkeys(steps.values(), 0.0)
+        for node in changed_nodes(self.graph, draft)[1]:
+            saved = self.seconds.get(node.name, 0.0) - node_cost(draft, node, self.setting).seconds
+            for name in (sharers := _served_by(node, draft, steps)):
+                savings[steps[name]] += saved / len(sharers)
+        return savings
 
     def gain(self, step: Lowering, mix: Mix) -> float:
-        return self.saving(step) - self.savings[mix.get(step.node)]
+        return self.savings[step] - self.savings[mix.get(step.node)]
 
     def upgrades(self, mix: Mix, rung: Lowering) -> list[Lowering]:
-        steps = (replace(rung, node=name) for name, node in self.graph.nodes.items() if products(node.kernel))
-        if isinstance(rung, HalvePrecision):  # one node's saving depends on its neighbours going along
-            return [step for step in steps if step.applies(Draft(self.graph, self.setting)) and self.halved(step)]
+        self.savings.update((steps := self.predict(rung)).items())
         return [step for step in steps if self.gain(step, mix) > _WORTHWHILE * self.seconds[step.node]]
 
     def worthwhile(self, upgrades: list[Lowering], mix: Mix, share: float = 1.0) -> bool:
@@ -126,6 +113,13 @@ class Search:
         bisect.bisect_left(range(1, len(order)), True, key=fails)
         count = max(count for count, error in errors.items() if error <= allowed)
         return _with(mix, order[:count]), errors[count]
+
+
+def _served_by(node: Node, graph: Draft, lowered: Container[str]) -> set[str]:
+    """The lowered products that a node's change counts for: itself, else those it feeds, else those that feed it."""
+    readers = [reader for value in node.outputs for reader in graph.readers(value)]
+    nearest = ([node], readers, filter(None, map(graph.producer, node.inputs)))
+    return next(filter(None, ({each.name for each in nodes if each.name in lowered} for nodes in nearest)), set())
 
 
 def _with(mix: Mix, steps: Sequence[Lowering]) -> Mix:
