@@ -1,5 +1,6 @@
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 
 import workbench as wb
@@ -180,3 +181,12 @@ def test_a_tolerance_lasts_until_the_next_optimize():
     assert ws.verify(feed, tolerance=1e-4).step.transform.keeps == Keeps.LOWER_PRECISION
     ws.optimize()
     assert ws.verify(feed).error < 1e-5
+
+
+def test_a_program_takes_its_inputs_by_name_too():
+    program, x = build(lambda x, z: x - z, x=[3], z=[3]).compile("reference"), np.float32([1, 2, 3])
+    assert program(z=x, x=3 * x)["y"].tolist() == [2, 4, 6]
+    with pytest.raises(wb.WorkbenchError, match=r"'z', .* is missing"):
+        program(x=x)
+    with pytest.raises(wb.WorkbenchError, match="move z into the feed"):
+        program({"x": x}, z=x)

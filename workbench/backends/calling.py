@@ -186,7 +186,7 @@ class TracedProgram(Program):
     def run(self, inputs: Arrays, timeline: np.ndarray | None = None, into: Arrays | None = None) -> Arrays:
         return self.program.run(inputs, timeline, into)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and not kwargs and type(args[0]) is not np.ndarray and self._is_feed(args[0]):
             return self.program(args[0])
         return self.call(self.signature.feed(self.graph, *args, **kwargs))

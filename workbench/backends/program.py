@@ -155,7 +155,13 @@ class Program:
         """The sizes of a run on these inputs. If the graph computes some from data, this runs it."""
         return find_sizes(self.graph, inputs)
 
-    def __call__(self, feed: Feed) -> Arrays:
+    def __call__(self, /, feed: Feed | None = None, **arrays: Any) -> Arrays:
+        """Run on a feed, or on arrays given by name, as in `program(**batch)`."""
+        if feed is not None and arrays:
+            raise InputError(f"give the inputs as a feed or by name, not both: move {', '.join(arrays)} into the feed")
+        return self._call(arrays if feed is None else feed)
+
+    def _call(self, feed: Feed) -> Arrays:
         try:
             return self.run(self.take(feed))
         except (MemoryError, OverflowError) as error:
