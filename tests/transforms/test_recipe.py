@@ -39,14 +39,6 @@ def ws():
     return wb.example("encoder", machine=MACHINE)
 
 
-@pytest.fixture
-def own_kinds():
-    before = dict(KINDS)
-    yield
-    KINDS.clear()
-    KINDS.update(before)
-
-
 def test_the_encoder_comes_out_as_products_attention_and_norms(ws):
     ws.optimize()
     layer = ["matmul+add"] * 3 + ["attention", "matmul+add+add", "layer_norm", "matmul+add+gelu", "matmul+add+add"]

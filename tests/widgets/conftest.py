@@ -2,7 +2,6 @@ import pytest
 
 import workbench as wb
 from support import MACHINE
-from workbench.transforms.base import KINDS
 from workbench.widgets.session import Session
 
 
@@ -14,12 +13,3 @@ def ws():
 @pytest.fixture
 def session(ws):
     return Session(ws)
-
-
-@pytest.fixture
-def own_kinds():
-    """Forgets the transformations that a test defines."""
-    before = dict(KINDS)
-    yield
-    KINDS.clear()
-    KINDS.update(before)
