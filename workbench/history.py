@@ -10,13 +10,9 @@ from workbench.errors import InputError
 from workbench.ir import Graph, Sizes
 from workbench.ir.graph import close_match
 from workbench.transforms import Transform
+from workbench.tuning.machines import hardware_of
 from workbench.tuning.optimizing import Step
 from workbench.units import counted
-
-
-def hardware_of(target: str | None) -> str | None:
-    """Whether a target, as a step names it, runs on a "cpu" or a "gpu". None if either will do."""
-    return None if target in (None, "reference") else "gpu" if str(target).partition(" ")[0] == "gpu" else "cpu"
 
 
 @dataclass(frozen=True, eq=False)

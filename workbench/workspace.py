@@ -2,21 +2,21 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any, Self
 
 from workbench.analysis.choices import DROPS
 from workbench.analysis.cost import Cost
 from workbench.analysis.diff import Diff
-from workbench.analysis.machine import Gpu, Machine, Setting, stock_machine
+from workbench.analysis.machine import Gpu, Machine, Setting
 from workbench.analysis.sizes import typical_sizes
 from workbench.backends.calling import Signature
-from workbench.backends.gpu import device, emitter
+from workbench.backends.gpu import emitter
 from workbench.backends.profile import Comparison, Profile, profile
 from workbench.backends.program import Arrays, Feed, Program, made_up_inputs
 from workbench.backends.targets import TARGETS
-from workbench.errors import DeviceError, InputError, WorkbenchError
-from workbench.history import History, Version, VersionKey, hardware_of
+from workbench.errors import InputError, WorkbenchError
+from workbench.history import History, Version, VersionKey
 from workbench.ir import Graph, Node, Sizes, verify
 from workbench.ir.graph import close_match
 from workbench.saving import archive
@@ -26,10 +26,11 @@ from workbench.saving.recipes import Recipe, Replay, replay
 from workbench.saving.script import Script, script
 from workbench.transforms import EveryRepeat, Transform
 from workbench.transforms.base import KINDS
+from workbench.transforms.gradients import differentiate
 from workbench.transforms.recipe import Passes, passes
 from workbench.transforms.suggestions import Suggestion, Suggestions, suggest
-from workbench.tuning.calibration import host_machine
 from workbench.tuning.cutout import cut_out, select_nodes
+from workbench.tuning.machines import Machines, hardware_of
 from workbench.tuning.optimizing import MPI, Goal, Skip, Step, allowed_error
 from workbench.tuning.schedules import tune_schedules
 from workbench.tuning.verification import Verification, verify_steps
@@ -46,13 +47,6 @@ def _as_transform(step: Transform | Suggestion) -> Transform:
         hint = f"; Everywhere({step.__name__}) applies it wherever it helps" if isinstance(step, type) else ""
         raise InputError(f"expected a transformation or a suggestion, not {step!r}{hint}")
     return transform
-
-
-def _chosen_machine(machine: str | Machine | None) -> Machine | None:
-    """None stands for this one, which is measured only when it is needed."""
-    if machine is None or machine == "host":
-        return None
-    return machine if isinstance(machine, Machine) else stock_machine(str(machine))
 
 
 def _backend(target: str, options: Mapping[str, Any]) -> Callable[[Graph, Setting, int | None], Program]:
@@ -98,7 +92,7 @@ class Workspace:
         self.inputs: Arrays | None = None  # real ones, as a cutout has, for the calls that are given no feed
         self.profiles: dict[tuple[int, str], Profile] = {}  # the latest for each version number and target
         self._sizes = typical_sizes(graph, sizes or {})
-        self._machine = _chosen_machine(machine)
+        self._machines = Machines(machine)
         self._observers: list[Callable[[], None]] = []
         self._cost = lru_cache(_REMEMBERED)(Cost)
         # A class that a later cell defines changes the suggestions, so the classes are part of the key.
@@ -127,27 +121,10 @@ class Workspace:
     @property
     def machine(self) -> Machine:
         """That of the current version's estimates: the one that was asked for or saved, or else this one."""
-        return self._machine_for(self.history.current.hardware)
-
-    def _machine_for(self, hardware: str | None) -> Machine:
-        """Steps for a GPU are judged on a GPU, and those for a CPU on a CPU, whichever kind was asked for."""
-        if self._machine and hardware in (None, "gpu" if isinstance(self._machine, Gpu) else "cpu"):
-            return self._machine
-        return self._attached_gpu if hardware == "gpu" else self._host
-
-    @cached_property
-    def _host(self) -> Machine:
-        return host_machine()
-
-    @cached_property
-    def _attached_gpu(self) -> Machine:
-        try:
-            return device.current_device().machine
-        except DeviceError:
-            return stock_machine("h100")
+        return self._machines.for_hardware(self.history.current.hardware)
 
     def _setting_for(self, hardware: str | None) -> Setting:
-        return Setting.of(self._sizes, self._machine_for(hardware))
+        return Setting.of(self._sizes, self._machines.for_hardware(hardware))
 
     @property
     def setting(self) -> Setting:
@@ -336,7 +313,7 @@ class Workspace:
         return verify_steps(path, feed, self._sizes, compile_, target, tolerance)
 
     def _setting_on(self, threads: int | None, target: str = "cpu") -> Setting:
-        machine = self._machine_for(hardware_of(target))
+        machine = self._machines.for_hardware(hardware_of(target))
         return Setting.of(self._sizes, machine.on_cores(threads) if threads else machine)
 
     def _measure(
@@ -385,7 +362,7 @@ class Workspace:
         chosen = select_nodes(graph := self.graph, nodes)
         feed = self._feed_or_example(feed, graph)
         part, inputs, sizes = cut_out(graph, chosen, feed, partial(self._program, target=target, threads=None))
-        cutout = type(self)(part, f"{self.name} cutout", sizes=sizes, machine=self._machine)
+        cutout = type(self)(part, f"{self.name} cutout", sizes=sizes, machine=self._machines.asked)
         cutout.inputs = inputs
         return cutout
 
@@ -397,11 +374,9 @@ class Workspace:
         An output that is not a scalar takes a cotangent, the input `NAME_grad`. By default `of` is every
         floating-point output, and `wrt` every floating-point input and parameter.
         """
-        from workbench.transforms.gradients import differentiate
-
         graph = differentiate(self.graph, of, wrt, self.history[0].graph, self.recipe())
         sizes = {symbol.name: self._sizes[symbol.name] for symbol in graph.symbols if symbol.name in self._sizes}
-        return Workspace(graph, f"gradient of {self.name}", sizes=sizes, machine=self._machine)
+        return Workspace(graph, f"gradient of {self.name}", sizes=sizes, machine=self._machines.asked)
 
     def to_torch(self, weights: Sequence[str] | None = None, *, threads: int | None = None) -> Any:
         """A `torch.nn.Module` that runs the compiled forward and backward passes under autograd.

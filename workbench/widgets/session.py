@@ -12,11 +12,11 @@ from workbench.analysis.layers import Layer, nodes_of
 from workbench.analysis.machine import Gpu
 from workbench.backends.profile import Profile
 from workbench.errors import InputError, WorkbenchError
-from workbench.history import hardware_of
 from workbench.ir import Node
 from workbench.transforms import Draft
 from workbench.transforms.base import KINDS
 from workbench.transforms.suggestions import Suggestion
+from workbench.tuning.machines import hardware_of
 from workbench.widgets.changes import changes_of
 from workbench.widgets.forms import Form
 from workbench.widgets.graph import Folding, Key, find
