@@ -13,6 +13,7 @@ from workbench.units import counted, format_bytes, format_seconds
 from workbench.widgets.axes import BLUE, GREY, ORANGE, Figure, axis, figure_of, linear_axis, log_axis, plot_text
 
 _COLOURS = {"compute": BLUE, "communication": ORANGE, "waiting": GREY}
+_VERMILION = "#d55e00"  # green would pass for blue with tritanopia
 _FILLS = ("43, 140, 203", "230, 159, 0", "0, 158, 115", "204, 121, 167", "213, 94, 0", "86, 180, 233")
 # Beyond these a picture says no more, and only makes a notebook heavy.
 _MOST_CELLS, _MOST_ROWS, _MOST_ARROWS, _MOST_LABELS = 64, 16, 10_000, 64
@@ -141,7 +142,7 @@ def _scaling(scaling: Scaling) -> Figure:
         line = {"type": "scatter", "mode": "lines+markers", "name": name, "line": {"color": colour, "dash": dash}}
         return line | {"x": ranks, "y": [each or None for each in seconds], "hovertext": notes}
 
-    traces = [curve("predicted", [reports[n].seconds for n in ranks], "#009e73")]
+    traces = [curve("predicted", [reports[n].seconds for n in ranks], _VERMILION)]
     traces.append(curve("ideal", [reports[ranks[0]].seconds * ranks[0] / n for n in ranks], GREY, "dash"))
     for kind in ("compute", "communication"):
         traces.append(curve(kind, [float(reports[n].timeline.spent[kind].max()) for n in ranks], _COLOURS[kind], "dot"))
