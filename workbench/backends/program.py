@@ -159,9 +159,9 @@ class Program:
         """Run on a feed, or on arrays given by name, as in `program(**batch)`."""
         if feed is not None and arrays:
             raise InputError(f"give the inputs as a feed or by name, not both: move {', '.join(arrays)} into the feed")
-        return self._call(arrays if feed is None else feed)
+        return self._answer(arrays if feed is None else feed)
 
-    def _call(self, feed: Feed) -> Arrays:
+    def _answer(self, feed: Feed) -> Arrays:
         try:
             return self.run(self.take(feed))
         except (MemoryError, OverflowError) as error:

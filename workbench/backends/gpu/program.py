@@ -102,8 +102,8 @@ class GpuProgram(DrivenProgram):
         outputs = super().run(self._to_host(inputs) if self._is_driven else inputs, timeline, into)
         return {name: self._to_device(name, value) for name, value in outputs.items()}
 
-    def _call(self, feed: Feed) -> Arrays:
-        outputs = super()._call(feed)
+    def _answer(self, feed: Feed) -> Arrays:
+        outputs = super()._answer(feed)
         # Another library knows nothing of our stream, and may reuse its array's memory as soon as this returns.
         if any(type(given) is not self.device.array_type and is_on_gpu(given) for given in feed.values()):
             self.device.stream().synchronize()
