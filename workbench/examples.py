@@ -1,7 +1,6 @@
 """Small built-in models with random weights, spelled as exporters spell them. They need no network."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -91,7 +90,7 @@ def _convnet(model: _Model) -> Tensor:
     return model.linear("head", x.mean([2, 3]), 10)
 
 
-_EXAMPLES: dict[str, Callable[[Any], Tensor]] = {"encoder": _encoder, "convnet": _convnet}
+_EXAMPLES: dict[str, Callable[[_Model], Tensor]] = {"encoder": _encoder, "convnet": _convnet}
 
 
 def example(name: str = "encoder", *, sizes: Sizes | None = None, machine: str | Machine | None = None) -> Workspace:

@@ -1,4 +1,4 @@
-"""The ways to start a workspace."""
+"""Starting a workspace from an ONNX model."""
 
 from typing import TYPE_CHECKING
 

@@ -123,8 +123,9 @@ class Workspace:
         """That of the current version's estimates: the one that was asked for or saved, or else this one."""
         return self._machines.for_hardware(self.history.current.hardware)
 
-    def _setting_for(self, hardware: str | None) -> Setting:
-        return Setting.of(self._sizes, self._machines.for_hardware(hardware))
+    def _setting_for(self, hardware: str | None, threads: int | None = None) -> Setting:
+        machine = self._machines.for_hardware(hardware)
+        return Setting.of(self._sizes, machine.on_cores(threads) if threads else machine)
 
     @property
     def setting(self) -> Setting:
@@ -312,16 +313,12 @@ class Workspace:
         tolerance = allowed_error(self.recipe(path[-1])) if tolerance is None else tolerance
         return verify_steps(path, feed, self._sizes, compile_, target, tolerance)
 
-    def _setting_on(self, threads: int | None, target: str = "cpu") -> Setting:
-        machine = self._machines.for_hardware(hardware_of(target))
-        return Setting.of(self._sizes, machine.on_cores(threads) if threads else machine)
-
     def _measure(
         self, versions: list[Version], feed: Arguments | None, target: str, threads: int | None, runs: int | None
     ) -> list[Profile]:
         programs = [self._program(version.graph, target, threads) for version in versions]
         feed = self._feed_or_example(feed, versions[-1].graph)
-        measured = profile(programs, feed, self._setting_on(threads, target), runs)
+        measured = profile(programs, feed, self._setting_for(hardware_of(target), threads), runs)
         self.profiles |= {(version.number, target): each for version, each in zip(versions, measured, strict=True)}
         self._notify()
         return measured
@@ -350,7 +347,7 @@ class Workspace:
         """Search for faster schedules by measuring, for about this long. What it finds is cached, and is a new step."""
         base, steps, target = self.history.current, list[Step](), "gpu" if isinstance(self.machine, Gpu) else "cpu"
         self._program(base.graph, target, threads)  # refuses a wrong number of threads
-        setting, feed = self._setting_on(threads, target), self._feed_or_example(feed, base.graph)
+        setting, feed = self._setting_for(hardware_of(target), threads), self._feed_or_example(feed, base.graph)
         for found in tune_schedules(base.graph, setting, feed, seconds, lambda g: TARGETS[target](g, setting, threads)):
             steps.append(Step.taken(found, steps[-1].graph if steps else base.graph, self.setting, target))
         return self._commit(base, steps, "Tune")

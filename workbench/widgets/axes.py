@@ -60,6 +60,18 @@ def names_axis(names: Sequence[str]) -> dict[str, Any]:
     )
 
 
+def bars(name: str, lengths: Sequence[float], colour: str, **more: Any) -> dict[str, Any]:
+    rows = list(range(len(lengths)))
+    return {
+        "type": "bar",
+        "orientation": "h",
+        "name": name,
+        "x": lengths,
+        "y": rows,
+        "marker": {"color": colour},
+    } | more
+
+
 def figure_of(traces: Sequence[dict[str, Any]], x: dict[str, Any], y: dict[str, Any], **layout: Any) -> Figure:
     legend = {"orientation": "h", "x": 0, "y": 1.0, "yanchor": "bottom"}
     margin = {"l": 10, "r": 24, "t": 34, "b": 10}

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import batched
 
 import pygraphviz
 
@@ -100,7 +101,7 @@ def place(outlines: tuple[Outline, ...], arrows: tuple[tuple[int, int], ...], la
 
     def points(text: str) -> list[Point]:
         numbers = [float(each) for each in text.replace(",", " ").split()]
-        return [(round(x + _MARGIN), round(height - y + _MARGIN)) for x, y in zip(*[iter(numbers)] * 2, strict=True)]
+        return [(round(x + _MARGIN), round(height - y + _MARGIN)) for x, y in batched(numbers, 2)]
 
     def rectangle(entry: dict[str, str]) -> Rectangle:
         if "nodes" in entry:

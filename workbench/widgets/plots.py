@@ -10,7 +10,18 @@ import numpy as np
 from workbench.analysis.cost import Cost
 from workbench.backends.profile import KernelTime, Profile
 from workbench.units import format_bytes, format_flops, format_seconds
-from workbench.widgets.axes import BLUE, GREY, ORANGE, Figure, figure_of, linear_axis, log_axis, names_axis, plot_text
+from workbench.widgets.axes import (
+    BLUE,
+    GREY,
+    ORANGE,
+    Figure,
+    bars,
+    figure_of,
+    linear_axis,
+    log_axis,
+    names_axis,
+    plot_text,
+)
 from workbench.widgets.markup import shortened
 
 _LIMITS = {"compute": (BLUE, "circle"), "memory": (ORANGE, "diamond")}
@@ -50,24 +61,12 @@ def _line(name: str, x: Sequence[float], y: Sequence[float], dash: str = "solid"
     return {"mode": "lines", "name": name, "x": x, "y": y, "line": {"color": GREY, "dash": dash, "width": 1.5}}
 
 
-def _bars(name: str, lengths: Sequence[float], colour: str, **more: Any) -> dict[str, Any]:
-    rows = list(range(len(lengths)))
-    return {
-        "type": "bar",
-        "orientation": "h",
-        "name": name,
-        "x": lengths,
-        "y": rows,
-        "marker": {"color": colour},
-    } | more
-
-
 def slowest_kernels(profile: Profile) -> Figure:
     kernels = profile.by_code[:_SLOWEST]
     labels = [shortened(each.label, 24) + (f" ({each.calls} calls)" if each.calls > 1 else "") for each in kernels]
     names = [f"{label}\n{shortened(each.name, 30)}" for label, each in zip(labels, kernels, strict=True)]
     measured, bounds = [each.seconds for each in kernels], [each.bound_seconds for each in kernels]
-    traces = [_bars("measured", measured, BLUE, **_about(kernels)), _bars("bound", bounds, GREY, **_about(kernels))]
+    traces = [bars("measured", measured, BLUE, **_about(kernels)), bars("bound", bounds, GREY, **_about(kernels))]
     return figure_of(traces, linear_axis("time", max(measured + bounds, default=0), format_seconds), names_axis(names))
 
 
@@ -83,7 +82,7 @@ def timeline(profile: Profile) -> Figure:
             places = {"y": [rows[each.label] for each in chosen], "base": [starts[each] for each in chosen]}
             marker = {"color": colour, "line": {"color": colour, "width": 0.7}}  # keeps the briefest visible
             lengths = [each.seconds for each in chosen]
-            traces.append(_bars(f"{limit}-bound", lengths, colour, marker=marker, **places, **_about(chosen)))
+            traces.append(bars(f"{limit}-bound", lengths, colour, marker=marker, **places, **_about(chosen)))
     names = [shortened(label, 24) for label in labels[:_SLOWEST]] + ["all others"] * (len(labels) > _SLOWEST)
     x = linear_axis("time since the call began", sum(each.seconds for each in kernels), format_seconds)
     return figure_of(traces, x, names_axis(names), barmode="overlay")
@@ -149,7 +148,7 @@ def comparison(profiles: Mapping[str, Profile]) -> Figure:
     """Whole calls, for each version and target that has been profiled."""
     measured, predicted = [each.seconds for each in profiles.values()], [p.cost.seconds for p in profiles.values()]
     traces = [
-        _bars(name, times, colour, text=list(map(format_seconds, times)), textposition="outside", cliponaxis=False)
+        bars(name, times, colour, text=list(map(format_seconds, times)), textposition="outside", cliponaxis=False)
         for name, times, colour in [("measured", measured, BLUE), ("predicted", predicted, GREY)]
     ]
     x = linear_axis("time of a call", longest := max(measured + predicted), format_seconds)

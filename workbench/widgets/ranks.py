@@ -10,7 +10,19 @@ import numpy as np
 from workbench.analysis.network.collectives import CollectiveSchedule
 from workbench.analysis.network.records import Holdings, Report, Scaling, Timeline, Traffic
 from workbench.units import counted, format_bytes, format_seconds
-from workbench.widgets.axes import BLUE, GREY, ORANGE, Figure, axis, figure_of, linear_axis, log_axis, plot_text
+from workbench.widgets.axes import (
+    BLUE,
+    GREY,
+    ORANGE,
+    Figure,
+    axis,
+    bars,
+    figure_of,
+    linear_axis,
+    log_axis,
+    names_axis,
+    plot_text,
+)
 
 _COLOURS = {"compute": BLUE, "communication": ORANGE, "waiting": GREY}
 _VERMILION = "#d55e00"  # green would pass for blue with tritanopia
@@ -112,15 +124,9 @@ def _timeline(timeline: Timeline) -> Figure:
             f"{plot_text(timeline.nodes[n])}<br>{kind}, {format_seconds(s)}"
             for n, s in zip(nodes, lengths, strict=True)
         ]
-        bars = {
-            "type": "bar",
-            "orientation": "h",
-            "name": kind,
-            "marker": {"color": _COLOURS[kind], "line": {"width": 0}},
-        }
-        traces.append(bars | {"y": rows.tolist(), "base": begins, "x": lengths, "hovertext": notes})
-    names = [f"rank {rank}" for rank in ranks]
-    y = axis("", tickvals=list(range(len(ranks))), ticktext=names, autorange="reversed", showgrid=False)
+        marker = {"color": _COLOURS[kind], "line": {"width": 0}}
+        traces.append(bars(kind, lengths, _COLOURS[kind], marker=marker, y=rows.tolist(), base=begins, hovertext=notes))
+    y = names_axis([f"rank {rank}" for rank in ranks])
     x = linear_axis("time", timeline.seconds, format_seconds)
     return figure_of(traces, x, y, barmode="overlay", height=130 + 26 * len(ranks))
 
