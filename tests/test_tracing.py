@@ -176,7 +176,15 @@ def test_arrays_made_inside_the_function():
 
 
 def test_compiled_libraries_get_real_arrays_during_a_trace():
-    assert_like_numpy(lambda x: x + np.random.default_rng(0).random(3), sample(3))
+    assert_like_numpy(lambda x: x + np.random.default_rng(0).random(3) + np.random.RandomState(0).rand(), sample(3))
+
+
+@pytest.mark.parametrize("target", ["reference", "cpu"])
+@pytest.mark.parametrize("index", [-1, 6])
+def test_unravelling_an_index_out_of_range_is_an_error(target, index):
+    program = trace(lambda i: np.unravel_index(i, (2, 3)), np.zeros(2, int)).compile(target)
+    with pytest.raises(wb.WorkbenchError, match="out of range"):
+        program(np.array([0, index]))
 
 
 def test_a_recurrence_over_rows_does_not_pass_over_the_array_for_each():
@@ -386,6 +394,18 @@ def swallow(x):
         (lambda x: np.ones(x.argmax()), "np.ones needs values"),
         (lambda x: np.linalg.eigvalsh(np.outer(x, x)), "np.eigvalsh cannot be traced: call it outside"),
         (lambda x: np.nonzero(x)[0] + 1, "depends on the data"),
+        (lambda x: x[np.where(x > 0)[0][0]].sum(), "for the first use np.argmax"),
+        (lambda x: x[np.flatnonzero(x)[0]].sum(), "for the first use np.argmax"),
+        (lambda x: [x[k].sum() for k in np.flatnonzero(x)], "depends on the data"),
+        (lambda x: x[None][:, np.nonzero(x)].sum(1), "depends on the data"),
+        (lambda x: np.diag(x)[np.nonzero(np.diag(x))[::-1]].sum(), "depends on the data"),
+        (lambda x: np.fromiter([x[0], x[1]], float), "np.fromiter needs values"),
+        (lambda x: x * len(np.r_["0,2", x, x]), "known only at run time"),
+        (lambda x: np.histogram(x, "auto", (-1, 1)), "a number of bins"),
+        (lambda x: x.take(0, mode="wrapped"), "mode must be .* not 'wrapped'"),
+        (lambda x: np.searchsorted(x, 0, "up"), "side must be .* not 'up'"),
+        (lambda x: x + np.random.RandomState().rand(3), "random numbers"),
+        (lambda x: x + np.random.Generator(np.random.PCG64()).random(3), "random numbers"),
         (lambda x: np.sort(x[x > 0]), "length of a.mask. depends on the data"),
         (lambda x: x[x > 0] + x[x < 0], "another mask"),
         (lambda x: x * 1j, "real and imaginary parts"),

@@ -107,6 +107,17 @@ CASES = {
             v[np.nonzero(v > 0)[0]].min(),
         ),
     ],
+    "corners": [
+        lambda a: [a[rows, columns].sum() for rows, columns in [np.nonzero(a > 0)]],
+        lambda a, t: (t[:, *np.nonzero(t[0] > 0)].sum(1), a[1, np.flatnonzero(a[0] > 0)].sum()),
+        lambda v: (np.r_[0:3, v], np.c_[0:1:5j, v], np.linspace(0, stop=v[0], num=3), v * (0 in np.eye(2))),
+        lambda a, n, u, i: [np.subtract.at(each, i, u) for each in (a, n)],
+        lambda u, i: np.subtract.at(u, i, 1),
+        lambda x, n: (np.nanvar(x[:, 3:], 1, ddof=1), np.nanstd(x[:, 3:], 1, ddof=2), np.nanvar(n, 0, ddof=4)),
+        lambda t: (np.trapezoid(t, dx=t[0, :2, :1], axis=1), np.trapezoid(t, t[0, :, 0], axis=1), np.trapezoid(t, t)),
+        lambda a: (np.delete(a, [], 0), a.take([], 1), np.tensordot(a, a, np.int64(2)), np.ones_like(a, int, "F")),
+        lambda u: np.unravel_index(u, (2, 5)),
+    ],
     "masks": [
         lambda a, m: (a[m].sum(), a[a > 0].mean(), (a[m] ** 2 + 1).max(), a[m].std(), np.sum(a[m] * a[m]), a[m].size),
         lambda a, v: (a[:, v > 0].sum(1), a[a[:, 0] > 0].mean(0), a[a[:, 0] > 0].sum(1).min(), (a[:, v > 0] > 0).any()),
@@ -130,6 +141,9 @@ def arguments_of(case):
 
 def all_cases():
     return [pytest.param(case, id=f"{family}{n}") for family, cases in CASES.items() for n, case in enumerate(cases)]
+
+
+pytestmark = pytest.mark.filterwarnings("ignore:Degrees of freedom")
 
 
 @pytest.mark.parametrize("case", all_cases())

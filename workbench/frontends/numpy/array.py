@@ -170,6 +170,9 @@ class TracedArray(Traced):
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
 
+    def __contains__(self, value: Any) -> bool:
+        return bool(np.any(self == value))
+
     def __copy__(self) -> Any:
         return dispatch(np.copy, self)
 
@@ -276,10 +279,11 @@ def deliver(result: Any, out: Any, casting: Any = "same_kind") -> Any:
     return out
 
 
-def _unwrapped(value: Any, wrappers: dict[int, tuple[np.ndarray, Any]]) -> Any:
+def _unwrapped(value: Any, asker: str, wrappers: dict[int, tuple[np.ndarray, Any]]) -> Any:
     if type(value) in (tuple, list):
-        return type(value)(_unwrapped(item, wrappers) for item in value)
-    real = value.known if isinstance(value, TracedArray) else value
+        return type(value)(_unwrapped(item, asker, wrappers) for item in value)
+    advice = "sizes must follow from shapes and integer arguments, and np.array and np.concatenate can join data"
+    real = value.value(asker, advice) if isinstance(value, Traced) else value
     if isinstance(real, np.ndarray):
         wrappers[id(real)] = real, value
     return real
@@ -307,5 +311,6 @@ def run_now(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         if out is not None:
             as_array(out).check_writable()
     wrappers: dict[int, tuple[np.ndarray, Any]] = {}
-    real_kwargs = {name: _unwrapped(value, wrappers) for name, value in kwargs.items()}
-    return _wrapped(function(*_unwrapped(args, wrappers), **real_kwargs), wrappers)
+    asker = f"np.{function.__name__}" if hasattr(np, function.__name__) else "this"
+    real_kwargs = {name: _unwrapped(value, asker, wrappers) for name, value in kwargs.items()}
+    return _wrapped(function(*_unwrapped(args, asker, wrappers), **real_kwargs), wrappers)

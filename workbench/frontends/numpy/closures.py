@@ -25,6 +25,13 @@ def instructions(code: CodeType) -> Iterator[dis.Instruction]:
             yield from instructions(constant)
 
 
+def cell_value(cell: CellType, if_empty: Any = None) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return if_empty
+
+
 def is_users_function(value: Any, package: str) -> bool:
     return type(value) is FunctionType and is_users(value.__code__.co_filename, value.__globals__, package)
 
@@ -62,7 +69,7 @@ def _copy_function(function: FunctionType, captured: dict[int, Any]) -> None:
     rebound = {each.argval for each in stores if each.opname.endswith("_DEREF")}
     real_cells = function.__closure__ or ()
     cells = tuple(
-        CellType() if name not in rebound and _holds_something_to_adapt(cell) else cell
+        CellType() if name not in rebound and _is_to_adapt(cell_value(cell)) else cell
         for name, cell in zip(code.co_freevars, real_cells, strict=True)
     )
     namespace = function.__globals__ if rebinds_global else _Globals(function.__globals__)
@@ -76,9 +83,5 @@ def _copy_function(function: FunctionType, captured: dict[int, Any]) -> None:
             cell.cell_contents = adapted(real.cell_contents)
 
 
-def _holds_something_to_adapt(cell: CellType) -> bool:
-    try:
-        value = cell.cell_contents
-    except ValueError:
-        return False
+def _is_to_adapt(value: Any) -> bool:
     return type(value) in (np.ndarray, np.memmap, FunctionType) or id(value) in WRAPPER_BY_ID

@@ -25,6 +25,7 @@ from workbench.frontends.numpy.recorder import active
 from workbench.frontends.numpy.source import TraceError, is_users_frame
 
 _FROM_SIZES = "zeros ones eye identity tri indices arange logspace geomspace fromiter hanning hamming blackman"
+_TAKE_A_SEED = (np.random.RandomState, np.random.BitGenerator, np.random.SeedSequence)
 
 
 def _is_traced(*values: Any) -> bool:
@@ -32,12 +33,7 @@ def _is_traced(*values: Any) -> bool:
 
 
 def _from_sizes(original: Any, *args: Any, **kwargs: Any) -> Any:
-    def real(value: Any) -> Any:
-        if isinstance(value, Traced):
-            return value.value(f"np.{original.__name__}", "sizes must follow from shapes and integer arguments")
-        return value
-
-    return run_now(original, tuple(map(real, args)), {name: real(value) for name, value in kwargs.items()})
+    return run_now(original, args, kwargs)
 
 
 def _empty(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -53,7 +49,8 @@ def _full(original: Any, shape: Any, fill_value: Any, dtype: Any = None, **optio
 
 
 def _linspace(original: Any, *args: Any, **kwargs: Any) -> Any:
-    return dispatch(original, *args, **kwargs) if _is_traced(args) else run_now(original, args, kwargs)
+    is_traced = _is_traced(*args, *kwargs.values())
+    return dispatch(original, *args, **kwargs) if is_traced else run_now(original, args, kwargs)
 
 
 def _converted(original: Any, value: Any, dtype: Any = None, **options: Any) -> Any:
@@ -77,20 +74,20 @@ def _converted(original: Any, value: Any, dtype: Any = None, **options: Any) -> 
     return result[(*[None] * (rank - result.ndim), ...)] if rank > result.ndim else result
 
 
-def _default_rng(original: Any, seed: Any = None) -> Any:
-    if seed is None:
+def _seeded(original: Any, *args: Any, **kwargs: Any) -> Any:
+    if all(each is None for each in (*args, *kwargs.values())):
         refuse(TraceError("these random numbers would be the same in every call; draw them outside, and pass them in"))
-    return original(seed)
+    return original(*args, **kwargs)
 
 
 _REPLACEMENTS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(_FROM_SIZES.split(), _from_sizes),
-    **dict.fromkeys(("array", "asarray", "asanyarray", "ascontiguousarray", "asfortranarray"), _converted),
     "empty": _empty,
     "full": _full,
     "linspace": _linspace,
-    "default_rng": _default_rng,
+    "default_rng": _seeded,
 }
+_REPLACEMENTS |= dict.fromkeys(_FROM_SIZES.split(), _from_sizes)
+_REPLACEMENTS |= dict.fromkeys(("array", "asarray", "asanyarray", "ascontiguousarray", "asfortranarray"), _converted)
 
 
 def _wrapper(original: Any, replacement: Callable[..., Any]) -> Callable[..., Any]:
@@ -109,6 +106,8 @@ def _called(original: Any, *args: Any, **kwargs: Any) -> Any:
     """NumPy looks for traced arrays neither inside lists nor in what its scalar types are given."""
     if original is np.ndarray:
         return _empty(original, *args, **kwargs)
+    if isinstance(original, type) and issubclass(original, _TAKE_A_SEED):
+        return _seeded(original, *args, **kwargs)
     if args and isinstance(original, type) and _is_traced(args[0]):
         return _converted(np.array, args[0], original)[()] if isinstance(args[0], list) else args[0].astype(original)
     if args and original not in _OF_SEQUENCES and type(args[0]) in (list, tuple) and _holds_arrays(args[0]):
@@ -141,8 +140,9 @@ class _Subscripted:
 
     def __getitem__(self, key: Any) -> Any:
         parts = key if isinstance(key, tuple) else (key,)
-        if not _is_traced(key) or any(isinstance(part, slice | str) for part in parts):
+        if not _is_traced(key) or any(isinstance(part, str) for part in parts):
             return run_now(self._original.__getitem__, (key,), {})
+        parts = tuple(np.r_[part] if isinstance(part, slice) else part for part in parts)
         dtype = result_type(*map(operand, parts))
         arrays = [cast(as_array(part), dtype) for part in parts]
         return np.column_stack(arrays) if self._original is np.c_ else np.concatenate(list(map(np.atleast_1d, arrays)))
@@ -171,9 +171,9 @@ def _lookups(code: CodeType) -> dict[int, tuple[str, bool]]:
     }
 
 
-def _takes_arrays(value: Any) -> bool:
+def _is_intercepted(value: Any) -> bool:
     if isinstance(value, type):
-        return value is np.ndarray or issubclass(value, np.number | np.bool_)
+        return value is np.ndarray or issubclass(value, (np.number, np.bool_, *_TAKE_A_SEED))
     return isinstance(value, np.ufunc | type(np.sum))
 
 
@@ -188,7 +188,7 @@ class _ModuleInTrace(ModuleType):
         if asked != name:
             return value
         stand_in = WRAPPER_BY_ID.get(id(value)) or _SUBSCRIPTED.get(id(value))
-        return stand_in or (_Callee(value) if is_called and _takes_arrays(value) else value)
+        return stand_in or (_Callee(value) if is_called and _is_intercepted(value) else value)
 
 
 _lock = threading.Lock()

@@ -15,7 +15,7 @@ import numpy as np
 
 from workbench.frontends.numpy.array import TracedArray, as_array, computed
 from workbench.frontends.numpy.dispatch import Formula, Traced, handle, name_of
-from workbench.frontends.numpy.elementwise import ELEMENTWISE, record
+from workbench.frontends.numpy.elementwise import is_elementwise, record
 from workbench.frontends.numpy.formulas import COMBINER_OF
 from workbench.frontends.numpy.loops import next_state, returned_state
 from workbench.frontends.numpy.recorder import active, recorder
@@ -28,6 +28,8 @@ from workbench.ir.types import BOOL
 from workbench.ops import Tensor
 from workbench.ops.broadcasting import broadcast_read
 from workbench.signatures import signature_of
+
+_ENDED = "this element belongs to a wb.map or a wb.iterate that has ended"
 
 _body: ContextVar[Body | None] = ContextVar("body", default=None)
 _plain_rank: ContextVar[int] = ContextVar("plain_rank", default=0)  # of the maps and reductions that NumPy is running
@@ -59,7 +61,7 @@ class Body:
             return value
         if isinstance(value, Element):
             if value.body is not self:
-                raise TraceError("this element belongs to a wb.map or a wb.iterate that has ended")
+                raise TraceError(_ENDED)
             return value.scalar
         array = as_array(value)
         if not array.shape:
@@ -95,7 +97,7 @@ class Body:
 
 def _current_body() -> Body:
     if (body := _body.get()) is None:
-        raise TraceError("this element belongs to a wb.map or a wb.iterate that has ended")
+        raise TraceError(_ENDED)
     return body
 
 
@@ -118,9 +120,7 @@ class Element(Traced):
             return cls._read(*args)
         if function is operator.setitem or "out" in kwargs:
             raise TraceError("a formula of one element cannot write to an array; return the element instead")
-        if function not in (*ELEMENTWISE, np.result_type) and (
-            not isinstance(function, np.ufunc) or function.signature
-        ):
+        if not is_elementwise(function):
             raise TraceError(f"np.{name_of(function)} cannot take a single element; for a sum, use wb.reduce")
         return handle(function, args, kwargs)
 

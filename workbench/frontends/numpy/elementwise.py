@@ -15,8 +15,14 @@ from workbench.ir import DType, Scalar
 from workbench.ir.scalar import apply, const, select
 from workbench.ir.types import BOOL, FLOAT64
 
-# The functions that work on a single element too.
-ELEMENTWISE = {np.where, np.clip, np.round, np.around, np.isclose, np.nan_to_num, np.astype, np.select, np.sinc}
+_ELEMENTWISE = {
+    np.where, np.clip, np.round, np.around, np.isclose, np.nan_to_num, np.astype, np.select, np.sinc, np.result_type,
+}  # fmt: skip
+
+
+def is_elementwise(function: Any) -> bool:
+    """Whether it can do without its operands' shapes, and so works on a single element or under a mask."""
+    return function in _ELEMENTWISE or (isinstance(function, np.ufunc) and not function.signature)
 
 
 def operand(value: Any) -> Any:

@@ -76,18 +76,25 @@ class Indexed:
         front.assign(computed(front.tensor.apply(ScatterND(combine), self.positions(), updates.tensor)))
 
 
+def as_indices(value: Any) -> Any:
+    """An empty list would make an array of floats."""
+    return as_array(np.zeros(0, np.intp) if type(value) is list and not value else value)
+
+
 def _entries(key: Any) -> list[Any]:
     """Each index as None, Ellipsis, a slice, an int or an array. Masks whose values are known become positions."""
     entries: list[Any] = []
-    for entry in key if isinstance(key, tuple) else (key,):
+    key = key if isinstance(key, tuple) else (key,)
+    for place, entry in enumerate(key):
         if entry is None or entry is Ellipsis or isinstance(entry, slice) or type(entry) is int:
             entries.append(entry)
         elif isinstance(entry, Positions):
-            entries.append(entry.mask)
+            mask = entry.mask_within(key, place)
+            entries += [] if entry.dimension else [mask]
         elif not isinstance(entry, Traced) and isinstance(entry, np.integer):
             entries.append(int(entry))
         else:
-            entries.append(as_array(np.zeros(0, np.intp) if type(entry) is list and not entry else entry))
+            entries.append(as_indices(entry))
     return entries
 
 
@@ -200,7 +207,9 @@ def set_item(array: TracedArray, key: Any, value: Any) -> None:
 def combine_at(ufunc: np.ufunc, array: Any, key: Any, value: Any) -> None:
     array, value = as_array(array), value if type(value) in (int, float) else as_array(value)
     if ufunc is np.subtract:
-        ufunc, value = np.add, -value
+        # Negated in its own type, an unsigned value would wrap round.
+        dtype = np.result_type(array, value)
+        ufunc, value = np.add, np.negative(as_array(value, dtype), dtype=dtype)
     if ufunc not in COMBINER_OF or (ufunc.__name__.startswith("logical") and array.dtype != np.bool_):
         raise TraceError(f"np.{ufunc.__name__}.at cannot be traced; add, subtract, multiply, minimum and maximum can")
     if not np.can_cast(np.result_type(array, value), array.dtype, "same_kind"):

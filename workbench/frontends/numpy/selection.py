@@ -7,15 +7,15 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from workbench.frontends.numpy.array import TracedArray, as_array, cast, computed
+from workbench.frontends.numpy.axes import axes_of
 from workbench.frontends.numpy.dispatch import Formula, Traced, handle, name_of
-from workbench.frontends.numpy.elementwise import ELEMENTWISE
+from workbench.frontends.numpy.elementwise import is_elementwise
 from workbench.frontends.numpy.source import TraceError
 from workbench.ir import Scalar
 from workbench.ir.types import INT64, value_range
@@ -84,13 +84,12 @@ class Selection(Traced):
     def call(cls, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if function in _REDUCTIONS and isinstance(args[0], Selection):
             return args[0]._reduced(function, *args[1:], **kwargs)
-        elementwise = function in ELEMENTWISE or (isinstance(function, np.ufunc) and not function.signature)
-        if not elementwise and function not in (operator.setitem, np.result_type):
+        if not is_elementwise(function) and function is not operator.setitem:
             _refuse(f"{name_of(function)} cannot take it")
         return handle(function, args, kwargs)
 
     def _reduced(self, function: Any, axis: Any = None, **options: Any) -> Any:
-        axes = normalize_axis_tuple(range(self.ndim) if axis is None else axis, self.ndim)
+        axes = axes_of(self, axis)
         place = self.axis + self.ndim
         if place not in axes:
             gone = 0 if options.get("keepdims") else sum(each > place for each in axes)
@@ -128,13 +127,19 @@ class Selection(Traced):
 
 
 class Positions(Traced):
-    """`np.nonzero(mask)`, which serves as an index just as the mask does."""
+    """`np.nonzero(mask)[dimension]`. Those of all dimensions, side by side, index just as the mask does."""
 
     precedence = -1
     form, dtype = "array", INT64
 
-    def __init__(self, mask: TracedArray) -> None:
-        self.mask = mask
+    def __init__(self, mask: TracedArray, dimension: int) -> None:
+        self.mask, self.dimension = mask, dimension
+
+    def mask_within(self, key: tuple[Any, ...], place: int) -> TracedArray:
+        """The mask that this stands for, together with the entries of an index around its `place`."""
+        neighbours = key[max(place - self.dimension, 0) :][: self.mask.ndim]
+        found = [each.dimension for each in neighbours if isinstance(each, Positions) and each.mask is self.mask]
+        return self.mask if place >= self.dimension and found == list(range(self.mask.ndim)) else self._refuse()
 
     @classmethod
     def call(cls, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> NoReturn:
@@ -144,17 +149,14 @@ class Positions(Traced):
     def _refuse() -> NoReturn:
         raise TraceError(
             "the number of positions where a condition holds depends on the data, so they can only serve as an index, "
-            "all together; otherwise keep the shape, with np.where(condition, a, b)"
+            "all together; for the first use np.argmax(condition), and otherwise np.where(condition, a, b)"
         )
 
     def value(self, asker: str, advice: str) -> NoReturn:
         self._refuse()
 
-    def __getitem__(self, dimension: int) -> Positions:
-        return self if self.mask.ndim == 1 and type(dimension) is int and dimension == 0 else self._refuse()
-
-    def __iter__(self) -> Iterator[Positions]:
-        return iter([self[0]])
+    def __getitem__(self, key: Any) -> NoReturn:
+        self._refuse()
 
     def __len__(self) -> int:
         self._refuse()

@@ -5,6 +5,7 @@ them (`h[t] = f(h[t - 1])`) takes it directly.
 """
 
 from collections.abc import Sequence
+from itertools import batched
 
 from workbench.ir import Origin
 from workbench.ops import Tensor, concat
@@ -16,7 +17,7 @@ _MOST_PIECES = 8  # each element tests for every piece of a concatenation, so ma
 
 def joined(tensors: Sequence[Tensor], axis: int) -> Tensor:
     while len(tensors) > 1:
-        tensors = [concat(tensors[at : at + _MOST_PIECES], axis) for at in range(0, len(tensors), _MOST_PIECES)]
+        tensors = [concat(pieces, axis) for pieces in batched(tensors, _MOST_PIECES)]
     return tensors[0]
 
 

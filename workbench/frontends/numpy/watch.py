@@ -7,13 +7,13 @@ import os
 import random
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from workbench.frontends.numpy.array import TracedArray
-from workbench.frontends.numpy.closures import instructions, is_users_function
+from workbench.frontends.numpy.closures import cell_value, instructions, is_users_function
 from workbench.frontends.numpy.dispatch import Traced
 from workbench.frontends.numpy.source import TraceError, is_users
 
@@ -23,13 +23,6 @@ _IMMUTABLE = (type(None), int, float, complex, str, bytes, np.generic, np.dtype,
 _GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
 
 type Check = Callable[[], bool]
-
-
-def _cell_value(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return _MISSING
 
 
 def _generator_state(generator: Any) -> str:
@@ -167,7 +160,7 @@ class Watch:
         if vars(function):
             self._by_name.append((path, vars(function), set()))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self._follow(name, functools.partial(_cell_value, cell))
+            self._follow(name, functools.partial(cell_value, cell, _MISSING))
 
     def _visit_module(self, path: str, module: ModuleType) -> None:
         """Of libraries, only the global random generators and the environment are taken to change."""

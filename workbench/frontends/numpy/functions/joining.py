@@ -7,15 +7,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from workbench.frontends.numpy.array import as_array, cast, computed, run_now
+from workbench.frontends.numpy.axes import along, axes_of, flat_or_along
 from workbench.frontends.numpy.dispatch import Traced, dispatch, implements, leaves
-from workbench.frontends.numpy.indexing import stand_in
+from workbench.frontends.numpy.indexing import as_indices, stand_in
 from workbench.frontends.numpy.source import TraceError
 from workbench.frontends.numpy.strips import joined
 from workbench.ops import Pad
-
-
-def _along(axis: int, key: Any) -> tuple[Any, ...]:
-    return (*[slice(None)] * axis, key)
 
 
 @implements(np.concatenate)
@@ -23,7 +20,7 @@ def concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Any:
     pieces: list[Any] = [as_array(each).ravel() if axis is None else as_array(each) for each in arrays]
     axis = normalize_axis_index(axis or 0, pieces[0].ndim)
     empty = np.concatenate(
-        [stand_in(each.shape, each.dtype)[_along(axis, slice(0))] for each in pieces], axis, dtype=dtype
+        [stand_in(each.shape, each.dtype)[along(axis, slice(0))] for each in pieces], axis, dtype=dtype
     )
     tensors = [cast(each, empty.dtype).tensor for each in [each for each in pieces if each.shape[axis]] or pieces[:1]]
     return computed(joined(tensors, axis))
@@ -55,7 +52,7 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     result = a.copy()
     for places, dimension in np.broadcast(shift, normalize_axis_tuple(axis, a.ndim, allow_duplicate=True)):
         if a.shape[dimension] and (cut := -int(places) % a.shape[dimension]):
-            pieces = [result[_along(dimension, part)] for part in (slice(cut, None), slice(cut))]
+            pieces = [result[along(dimension, part)] for part in (slice(cut, None), slice(cut))]
             result = concatenate(pieces, int(dimension))
     return result
 
@@ -71,7 +68,7 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: 
         return computed(array.tensor.apply(Pad(before, after, mode)))
     if mode == "symmetric":
         for axis, extent in enumerate(array.shape):
-            array = array[_along(axis, np.pad(np.arange(extent), widths[axis], "symmetric"))]
+            array = array[along(axis, np.pad(np.arange(extent), widths[axis], "symmetric"))]
         return array
     if mode != "constant":
         raise TraceError(f"np.pad cannot be traced in mode {mode!r}; constant, edge, wrap, reflect and symmetric can")
@@ -97,10 +94,10 @@ def tile(A: Any, reps: Any) -> Any:
 
 @implements(np.repeat)
 def repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
-    a, axis = (as_array(a).ravel(), 0) if axis is None else (as_array(a), normalize_axis_index(axis, np.ndim(a)))
+    a, axis = flat_or_along(a, axis)
     counts = np.asarray(repeats)
     if counts.size != 1 or counts.item() < 0:
-        return a[_along(axis, np.repeat(np.arange(a.shape[axis]), counts))]
+        return a[along(axis, np.repeat(np.arange(a.shape[axis]), counts))]
     outer, extent, inner, count = a.shape[:axis], a.shape[axis], a.shape[axis + 1 :], int(counts.item())
     spread = a.tensor.unsqueeze([axis + 1]).expand((*outer, extent, count, *inner))
     return computed(spread.reshape((*outer, extent * count, *inner)))
@@ -108,8 +105,9 @@ def repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
 
 @implements(np.delete)
 def delete(arr: Any, obj: Any, axis: int | None = None) -> Any:
-    arr, axis = (arr.ravel(), 0) if axis is None else (arr, normalize_axis_index(axis, arr.ndim))
-    return arr[_along(axis, np.delete(np.arange(arr.shape[axis]), obj if isinstance(obj, slice) else np.asarray(obj)))]
+    arr, axis = flat_or_along(arr, axis)
+    removed = obj if isinstance(obj, slice) else np.asarray(as_indices(obj))
+    return arr[along(axis, np.delete(np.arange(arr.shape[axis]), removed))]
 
 
 @implements(np.diff)
@@ -123,7 +121,7 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
         pieces: list[Any] = [as_array(each) for each in (prepend, a, append) if each is not None]
         a = concatenate([each if each.ndim else np.broadcast_to(each, edge) for each in pieces], axis)
     for _ in range(n):
-        later, earlier = a[_along(axis, slice(1, None))], a[_along(axis, slice(-1))]
+        later, earlier = a[along(axis, slice(1, None))], a[along(axis, slice(-1))]
         a = later != earlier if a.dtype == np.bool_ else later - earlier
     return a
 
@@ -131,11 +129,11 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
 @implements(np.gradient)
 def gradient(f: Any, *spacings: Any, axis: Any = None) -> Any:
     f = f if f.dtype.kind == "f" else cast(f, np.float64)
-    axes = normalize_axis_tuple(range(f.ndim) if axis is None else axis, f.ndim)
+    axes = axes_of(f, axis)
     if any(np.ndim(each) for each in spacings):
         raise TraceError("np.gradient can be traced only with even spacing; write the differences with slices")
 
-    def along(dimension: int, step: Any) -> Any:
+    def slope(dimension: int, step: Any) -> Any:
         rows = np.moveaxis(f, dimension, 0)
         pieces = [
             (rows[1] - rows[0])[None] / step,
@@ -145,13 +143,15 @@ def gradient(f: Any, *spacings: Any, axis: Any = None) -> Any:
         return concatenate([np.moveaxis(each, 0, dimension) for each in pieces], dimension, dtype=f.dtype)
 
     steps = spacings if len(spacings) > 1 else (spacings or (1.0,)) * len(axes)
-    results = tuple(along(dimension, step) for dimension, step in zip(axes, steps, strict=True))
+    results = tuple(slope(dimension, step) for dimension, step in zip(axes, steps, strict=True))
     return results[0] if len(results) == 1 else results
 
 
 @implements(np.meshgrid)
 def meshgrid(*xi: Any, indexing: str = "xy", sparse: bool = False) -> tuple[Any, ...]:
-    order = [1, 0, *range(2, len(xi))] if {"xy": len(xi) > 1, "ij": False}[indexing] else range(len(xi))
+    if indexing not in ("xy", "ij"):
+        raise ValueError(f"indexing must be 'xy' or 'ij', not {indexing!r}")
+    order = [1, 0, *range(2, len(xi))] if indexing == "xy" and len(xi) > 1 else range(len(xi))
     lines = [
         as_array(x).reshape([-1 if d == own else 1 for d in range(len(xi))]) for x, own in zip(xi, order, strict=True)
     ]
@@ -185,9 +185,9 @@ def diag(v: Any, k: int = 0) -> Any:
     return np.where(columns - rows == k, line, v.dtype.type(0))
 
 
-def _like(function: Any, a: Any, *args: Any, **options: Any) -> Any:
-    result = run_now(function, (stand_in(a.shape, a.dtype), *args), {**options, "order": "C"})
-    result.storage.row_major = options.get("order") != "F"
+def _like(function: Any, a: Any, dtype: Any = None, order: str = "K", **options: Any) -> Any:
+    result = run_now(function, (stand_in(a.shape, a.dtype), dtype, "C"), options)
+    result.storage.row_major = order != "F"
     return result
 
 

@@ -7,21 +7,27 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from workbench.frontends.numpy.array import as_array, cast, computed
+from workbench.frontends.numpy.axes import along, flat_or_along
 from workbench.frontends.numpy.dispatch import implements
+from workbench.frontends.numpy.elementwise import record
+from workbench.frontends.numpy.indexing import as_indices
 from workbench.frontends.numpy.selection import Positions
 from workbench.ir import Buffer, Int, Scalar
 from workbench.ir.scalar import as_scalar, checked, iterate, select
+from workbench.ir.types import INT64
 from workbench.ops import tabulate
 
 
 @implements(np.take)
 def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Any:
-    a, axis = (as_array(a).ravel(), 0) if axis is None else (as_array(a), normalize_axis_index(axis, np.ndim(a)))
-    places: Any = as_array(indices)
+    a, axis = flat_or_along(a, axis)
+    places = as_indices(indices)
     places = cast(places, np.intp) if places.dtype.kind in "biu" else places
+    if mode not in ("raise", "wrap", "clip"):
+        raise ValueError(f"mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
     if mode != "raise":
-        places = {"wrap": lambda n: places % n, "clip": lambda n: np.clip(places, 0, n - 1)}[mode](a.shape[axis])
-    return a[(*[slice(None)] * axis, places)].copy()
+        places = places % a.shape[axis] if mode == "wrap" else np.clip(places, 0, a.shape[axis] - 1)
+    return a[along(axis, places)].copy()
 
 
 def _along_axis(arr: Any, indices: Any, axis: int | None) -> tuple[Any, tuple[Any, ...]]:
@@ -67,7 +73,8 @@ def fill_diagonal(a: Any, val: Any) -> None:
 def searchsorted(a: Any, v: Any, side: str = "left") -> Any:
     table, values = as_array(a), as_array(v)
     dtype, (length,) = np.result_type(table.dtype, values.dtype), table.shape
-    ties_go_after = {"left": False, "right": True}[side]
+    if side not in ("left", "right"):
+        raise ValueError(f"side must be 'left' or 'right', not {side!r}")
 
     def below(x: Scalar, y: Scalar) -> Scalar:
         return (x < y) | (y.ne(y) & x.eq(x))  # NaN sorts last
@@ -76,7 +83,7 @@ def searchsorted(a: Any, v: Any, side: str = "left") -> Any:
         def halve(_: Any, low: Scalar, high: Scalar) -> list[Scalar]:
             middle = (low + high) >> 1
             entry = entries[checked(middle, length)]
-            after = ~below(wanted[index], entry) if ties_go_after else below(entry, wanted[index])
+            after = ~below(wanted[index], entry) if side == "right" else below(entry, wanted[index])
             return [select(after, middle + 1, low), select(after, high, middle)]
 
         return iterate(length.bit_length(), [as_scalar(0), as_scalar(length)], halve, lambda low, high: low >= high)[0]
@@ -104,13 +111,16 @@ def putmask(a: Any, mask: Any, values: Any) -> None:
 
 
 @implements(np.nonzero)
-def nonzero(a: Any) -> Positions:
-    return Positions(cast(a, np.bool_).snapshot())
+def nonzero(a: Any) -> tuple[Positions, ...]:
+    if not a.ndim:
+        raise ValueError("np.nonzero needs at least one dimension")
+    mask = cast(a, np.bool_).snapshot()
+    return tuple(Positions(mask, dimension) for dimension in range(a.ndim))
 
 
 @implements(np.flatnonzero)
 def flatnonzero(a: Any) -> Positions:
-    return nonzero(a.ravel())
+    return nonzero(a.ravel())[0]
 
 
 @implements(np.isin)
@@ -122,6 +132,11 @@ def isin(element: Any, test_elements: Any, *, invert: bool = False) -> Any:
 @implements(np.unravel_index)
 def unravel_index(indices: Any, shape: Any) -> tuple[Any, ...]:
     extents = np.broadcast_shapes(shape)
+    size = math.prod(extents)
+    if indices.dtype.kind == "f":
+        raise TypeError("only int indices permitted")
+    # A negative index is out of range here, so it is moved beyond those that count from the end.
+    indices = record("unravel_index", lambda i: checked(select(i < 0, i - size, i), size), [indices], [INT64])
     return tuple(indices // math.prod(extents[d + 1 :]) % extent for d, extent in enumerate(extents))
 
 

@@ -48,10 +48,9 @@ def einsum(*operands: Any, dtype: Any = None, optimize: Any = False) -> Any:
     return result
 
 
-@implements(np.tensordot, np.linalg.tensordot)
-def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
+def _summed_in_pairs(a: Any, b: Any, axes: Any) -> Any:
     a, b = as_array(a), as_array(b)
-    pairs = (range(a.ndim - axes, a.ndim), range(axes)) if isinstance(axes, int) else axes
+    pairs = (range(a.ndim - axes, a.ndim), range(axes)) if isinstance(axes, int | np.integer) else axes
     left, right = normalize_axis_tuple(pairs[0], a.ndim), normalize_axis_tuple(pairs[1], b.ndim)
     if [a.shape[d] for d in left] != [b.shape[d] for d in right]:
         raise ValueError(f"shapes {a.shape} and {b.shape} are not aligned along axes {left} and {right}")
@@ -63,17 +62,24 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     return _contract(Einsum(f"{first},{second}->{kept}"), [a, b])
 
 
+@implements(np.tensordot, np.linalg.tensordot)
+def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
+    result = _summed_in_pairs(a, b, axes)
+    result.form = "array"  # even with no dimensions, unlike that of `dot`
+    return result
+
+
 @implements(np.dot)
 def dot(a: Any, b: Any) -> Any:
     a, b = as_array(a), as_array(b)
     if not a.ndim or not b.ndim:
-        return tensordot(a, b, 0)
-    return matmul(a, b) if b.ndim <= 2 else tensordot(a, b, (-1, -2))
+        return _summed_in_pairs(a, b, 0)
+    return matmul(a, b) if b.ndim <= 2 else _summed_in_pairs(a, b, (-1, -2))
 
 
 @implements(np.inner)
 def inner(a: Any, b: Any) -> Any:
-    return tensordot(a, b, (-1, -1) if np.ndim(a) and np.ndim(b) else 0)
+    return _summed_in_pairs(a, b, (-1, -1) if np.ndim(a) and np.ndim(b) else 0)
 
 
 @implements(np.vdot)
@@ -120,8 +126,10 @@ def cross(a: Any, b: Any, *, axis: int = -1) -> Any:
 def convolve(a: Any, v: Any, mode: str = "full") -> Any:
     short, long = sorted((np.atleast_1d(as_array(a)), np.atleast_1d(as_array(v))), key=len)
     reach = len(short) - 1
-    margins = {"full": (reach, reach), "same": (reach - reach // 2, reach // 2), "valid": (0, 0)}[mode]
-    return matmul(sliding_window_view(np.pad(long, margins), len(short)), short[::-1])
+    margins = {"full": (reach, reach), "same": (reach - reach // 2, reach // 2), "valid": (0, 0)}
+    if mode not in margins:
+        raise ValueError(f"mode must be 'full', 'same' or 'valid', not {mode!r}")
+    return matmul(sliding_window_view(np.pad(long, margins[mode]), len(short)), short[::-1])
 
 
 @implements(np.correlate)

@@ -1,28 +1,18 @@
-"""Reductions, running totals, statistics and sorting."""
+"""Reductions, running totals, means and variances, and sorting."""
 
 import math
 from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from workbench.frontends.numpy.array import as_array, cast, computed
+from workbench.frontends.numpy.axes import axes_of, flat_or_along
 from workbench.frontends.numpy.dispatch import implements
 from workbench.frontends.numpy.formulas import COMBINER_OF
 from workbench.frontends.numpy.source import TraceError
 from workbench.ir.primitives import identity_of
 from workbench.ops import ArgReduce, Scan, Sort, Tensor
-
-
-def _axes(a: Any, axis: Any) -> tuple[int, ...]:
-    return normalize_axis_tuple(range(a.ndim) if axis is None else axis, a.ndim)
-
-
-def _flat_or_along(a: Any, axis: int | None) -> tuple[Any, int]:
-    if axis is None or not a.ndim:
-        return computed(a.tensor.reshape([a.size])), 0
-    return a, normalize_axis_index(axis, a.ndim)
 
 
 def _combining(ufunc: np.ufunc, a: Any, dtype: Any) -> tuple[str, Any]:
@@ -46,7 +36,7 @@ def reduce(
     where: Any = True,
 ) -> Any:
     combiner, a = _combining(ufunc, a, dtype)
-    axes = _axes(a, axis if a.ndim else None)
+    axes = axes_of(a, axis if a.ndim else None)
     if ufunc.identity is None and initial is None and (where is not True or any(a.shape[d] == 0 for d in axes)):
         raise ValueError(f"{ufunc.__name__} has no identity, so it needs `initial` where there may be no elements")
     if where is not True:
@@ -71,7 +61,7 @@ for _function, _ufunc in {
 @implements(np.ufunc.accumulate)
 def accumulate(ufunc: np.ufunc, a: Any, axis: int | None = 0, dtype: Any = None) -> Any:
     combiner, a = _combining(ufunc, a, dtype)
-    a, axis = _flat_or_along(a, axis)
+    a, axis = flat_or_along(a, axis)
     return computed(a.tensor.apply(Scan(combiner, axis)))
 
 
@@ -90,7 +80,7 @@ def _as_floats(a: Any, dtype: Any) -> tuple[Any, Any]:
 
 def _count(a: Any, axis: Any, keepdims: Any, where: Any) -> Any:
     if where is True:
-        return math.prod(a.shape[d] for d in _axes(a, axis))
+        return math.prod(a.shape[d] for d in axes_of(a, axis))
     return np.sum(np.broadcast_to(where, a.shape), axis, keepdims=keepdims).astype(a.dtype)
 
 
@@ -102,7 +92,7 @@ def _in_type(result: Any, dtype: Any) -> Any:
 def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: Any = False, where: Any = True) -> Any:
     a, dtype = _as_floats(a, dtype)
     if where is True:
-        return computed(a.tensor.mean(_axes(a, axis), keepdims).cast(dtype))
+        return computed(a.tensor.mean(axes_of(a, axis), keepdims).cast(dtype))
     return _in_type(np.sum(a, axis, keepdims=keepdims, where=where) / _count(a, axis, keepdims, where), dtype)
 
 
@@ -123,14 +113,19 @@ def _without_nan(function: Any, a: Any, *args: Any, **options: Any) -> Any:
     return function(a, *args, where=a == a, **options)
 
 
-for _function, _plain in {
-    np.nansum: np.sum,
-    np.nanprod: np.prod,
-    np.nanmean: np.mean,
-    np.nanvar: np.var,
-    np.nanstd: np.std,
-}.items():
+for _function, _plain in {np.nansum: np.sum, np.nanprod: np.prod, np.nanmean: np.mean}.items():
     implements(_function)(partial(_without_nan, _plain))
+
+
+@implements(np.nanvar)
+def nanvar(a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: Any = False) -> Any:
+    """Of floats, too few elements give NaN, where `var` gives an infinity."""
+    result = var(a, axis, dtype, ddof=ddof, keepdims=keepdims, where=a == a)
+    enough = np.sum(a == a, axis, keepdims=keepdims) > ddof
+    return np.where(enough, result, np.nan)[()] if a.dtype.kind == "f" else result
+
+
+implements(np.nanstd)(lambda *args, **options: np.sqrt(nanvar(*args, **options)))
 
 
 def _extreme_without_nan(function: Any, loser: float, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
@@ -151,7 +146,7 @@ def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: Any = Fa
     a, weights = as_array(a), as_array(weights)
     dtype = np.result_type(a.dtype, weights.dtype, *([] if a.dtype.kind == "f" else [np.float64]))
     if weights.shape != a.shape:
-        axes = _axes(a, axis)
+        axes = axes_of(a, axis)
         if axis is None or weights.shape != tuple(a.shape[d] for d in axes):
             raise ValueError("the weights must have the shape of the array, or of its dimensions along `axis`")
         weights = np.expand_dims(weights.transpose(np.argsort(axes)), tuple(set(range(a.ndim)) - set(axes)))
@@ -174,7 +169,7 @@ implements(np.array_equal)(lambda a1, a2: np.shape(a1) == np.shape(a2) and np.al
 
 
 def _position_of(kind: str, a: Any, axis: int | None = None, *, keepdims: bool = False) -> Any:
-    flat, along = _flat_or_along(a, axis)
+    flat, along = flat_or_along(a, axis)
     if not flat.shape[along]:
         raise ValueError(f"attempt to get arg{kind} of an empty sequence")
     position = flat.tensor.apply(ArgReduce(kind, along, keepdims))
@@ -187,7 +182,7 @@ implements(np.argmax)(partial(_position_of, "max"))
 
 def _sorted(part: int, a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Any:
     """Always stable, which every `kind` allows."""
-    a, along = _flat_or_along(a, axis)
+    a, along = flat_or_along(a, axis)
     tensor = a.tensor
     return computed(Tensor.all_of(tensor.graph, Sort(along), tensor)[part])
 
@@ -204,7 +199,7 @@ implements(np.argpartition)(lambda a, kth, axis=-1: _sorted(1, a, axis))
 @implements(np.linalg.norm)
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
     x = x if x.dtype.kind == "f" else cast(x, np.float64)
-    axes = _axes(x, axis)
+    axes = axes_of(x, axis)
     total = partial(np.sum, axis=axes, keepdims=keepdims)
     if ord is None or (ord, len(axes)) in ((2, 1), ("fro", 2)):
         return np.sqrt(total(x * x))

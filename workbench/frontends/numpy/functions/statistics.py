@@ -4,16 +4,17 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index
 
 from workbench.frontends.numpy.array import as_array, cast
+from workbench.frontends.numpy.axes import along, axes_of
 from workbench.frontends.numpy.dispatch import implements
 from workbench.frontends.numpy.source import TraceError
 
 
 def _sorted_rows(a: Any, axis: Any) -> tuple[Any, tuple[int, ...]]:
     """The elements along `axis`, in order along the last dimension."""
-    axes = normalize_axis_tuple(range(a.ndim) if axis is None else axis, a.ndim)
+    axes = axes_of(a, axis)
     rows = np.moveaxis(a, axes, range(-len(axes), 0))
     return np.sort(rows.reshape(*rows.shape[: a.ndim - len(axes)], math.prod(a.shape[d] for d in axes))), axes
 
@@ -72,8 +73,8 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
 @implements(np.histogram)
 def histogram(a: Any, bins: Any = 10, range: Any = None, *, weights: Any = None) -> Any:
     values = as_array(a).ravel()
-    if not np.ndim(bins) and range is None:
-        raise TraceError("np.histogram can be traced only with range= or with the edges of its bins")
+    if isinstance(bins, str) or (not np.ndim(bins) and range is None):
+        raise TraceError("np.histogram can be traced only with a number of bins and range=, or with their edges")
     edges = as_array(bins if np.ndim(bins) else np.histogram_bin_edges(np.zeros(0, values.dtype), bins, range))
     count = len(edges) - 1
     # What lies outside goes to a spare bin at either end.
@@ -105,7 +106,8 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
 
 @implements(np.trapezoid)
 def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
-    rows = np.moveaxis(as_array(y), axis, -1)
+    y = as_array(y)
+    own = normalize_axis_index(axis, y.ndim)
     if x is not None:
-        dx = np.diff(x) if np.ndim(x) == 1 else np.diff(np.moveaxis(as_array(x), axis, -1))
-    return np.sum(dx * (rows[..., 1:] + rows[..., :-1]) / 2.0, -1)
+        dx = np.diff(x).reshape(-1, *[1] * (y.ndim - 1 - own)) if np.ndim(x) == 1 else np.diff(x, axis=axis)
+    return np.sum(dx * (y[along(own, slice(1, None))] + y[along(own, slice(-1))]) / 2.0, axis)
