@@ -99,6 +99,36 @@ def test_convolution_block_with_batch_norm_in_training_mode():
         ours.eval()(torch.randn(4, 3, 13, 12))
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda self, x: functional.dropout(x, 0.5, self.training),
+        lambda self, x: x * (2 if self.training else 3),
+        lambda self, x: x + (self.first.bias if self.training else self.second.bias),
+    ],
+)
+def test_a_module_that_reads_its_own_mode_refuses_the_other(function):
+    module, x = Calls(function, first=nn.Linear(3, 3), second=nn.Linear(3, 3)).eval(), torch.zeros(3)
+    with pytest.raises(wb.WorkbenchError, match="traced in evaluation mode"):
+        wb.from_torch(module, x, machine=MACHINE).to_torch().train()(x)
+
+
+def test_a_module_whose_mode_changes_nothing_runs_in_both():
+    module, x = nn.TransformerEncoderLayer(4, 2, 4, dropout=0.0, batch_first=True), torch.randn(1, 3, 4)
+    ours = wb.from_torch(module, x, machine=MACHINE).to_torch()
+    with torch.no_grad():
+        close(ours.eval()(x), module.eval()(x))
+
+
+def test_an_unused_output_adds_nothing_to_the_gradients():
+    module = Calls(lambda self, x: (2 * x, self.head(x.sqrt())), head=nn.Linear(3, 3))
+    x = torch.tensor([0.0, 1.0, 4.0], requires_grad=True)
+    ours = wb.from_torch(module, x, machine=MACHINE).to_torch()
+    ours(x)[0].sum().backward()
+    assert x.grad.tolist() == [2, 2, 2]
+    assert ours.head.weight.grad is None
+
+
 def test_tied_embedding_with_padding_and_cross_entropy():
     table, head = nn.Embedding(11, 8, padding_idx=0), nn.Linear(8, 11)
     head.weight = table.weight

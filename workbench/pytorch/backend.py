@@ -51,9 +51,8 @@ class CapturedGraph:
             return [found[place] for place in sorted(found)]
 
         examples = tuple(args[place] for place in self.tensors)
-        return CompiledModule(
-            open_module(_Captured(self.module, arguments), examples, self.dynamic, frozen, None), None, None
-        )
+        ws = open_module(_Captured(self.module, arguments), examples, self.dynamic, frozen, None, any_mode=True)
+        return CompiledModule(ws, None, None)
 
     def __call__(self, *args: Any) -> Any:
         key = (not torch.is_grad_enabled(), *(args[place] for place in self.numbers))

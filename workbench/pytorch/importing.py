@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from workbench.errors import InputError, ModelError
 from workbench.frontends.torch import import_module
 from workbench.frontends.torch.exporter import Dynamic, Tensors
 from workbench.ir.graph import close_match
+from workbench.pytorch.modes import has_two_modes
 from workbench.pytorch.signature import ModuleSignature, fixed, flatten
 from workbench.signatures import signature_of
 from workbench.transforms.gradients.seeding import SEED, with_seed
@@ -64,18 +66,16 @@ def _typical_sizes(dynamic: Dynamic, inputs: Tensors) -> dict[str, int]:
     return sizes
 
 
-def _has_two_modes(module: torch.nn.Module) -> bool:
-    def differs(layer: torch.nn.Module) -> bool:
-        is_dropout = isinstance(layer, torch.nn.modules.dropout._DropoutNd)
-        ratio = layer.p if is_dropout else getattr(layer, "dropout", None)
-        return getattr(layer, "track_running_stats", False) or (isinstance(ratio, float) and ratio > 0)
-
-    return any(map(differs, module.modules()))
-
-
 def open_module(
-    module: torch.nn.Module, examples: Any, dynamic: Dynamic, frozen: bool, machine: str | Machine | None
+    module: torch.nn.Module,
+    examples: Any,
+    dynamic: Dynamic,
+    frozen: bool,
+    machine: str | Machine | None,
+    *,
+    any_mode: bool = False,
 ) -> Workspace:
+    """`any_mode` says that `train()` and `eval()` are known to change nothing."""
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"expected a torch.nn.Module, not {type(module).__name__}")
     by_keyword = isinstance(examples, Mapping)
@@ -90,20 +90,21 @@ def open_module(
     sizes = _typical_sizes(dynamic, inputs)
     returned: list[tuple[Slot, list[str]]] = []
 
-    def call(tensors: Tensors) -> Tensors:
+    def call(called: torch.nn.Module, tensors: Tensors) -> Tensors:
         given = {name: _with_tensors(example, slots[name], tensors) for name, example in arguments.items()}
         results: Tensors = {}
-        slot = flatten(module(**given) if by_keyword else module(*given.values()), "output", results, _literal)
+        slot = flatten(called(**given) if by_keyword else called(*given.values()), "output", results, _literal)
         returned.append((slot, list(results)))
         return results
 
-    exported = import_module(module, call, inputs, dynamic, frozen=frozen)
+    exported = import_module(module, partial(call, module), inputs, dynamic, frozen=frozen)
     graph, (result, names) = with_seed(exported.graph), returned[-1]
+    bound_to_mode = SEED in graph.inputs or (not any_mode and has_two_modes(module, call, inputs))
     signature = ModuleSignature(
         tuple(Parameter(name, int(inspect.Parameter.POSITIONAL_OR_KEYWORD), slot) for name, slot in slots.items()),
         renamed(result, dict(zip(names, graph.outputs, strict=False))),
         tuple(Update(*update) for update in exported.updates.items()),
         positions=positions,
-        training=module.training if _has_two_modes(module) or SEED in graph.inputs else None,
+        training=module.training if bound_to_mode else None,
     )
     return Workspace(graph, type(module).__name__, sizes=sizes, machine=machine, signature=signature)

@@ -30,22 +30,28 @@ class _Step(torch.autograd.Function):
         feed = {name: to_array(name, known[name]) for name in passes.forward.graph.inputs}
         known |= {name: to_tensor(array) for name, array in passes.run_forward(feed).items()}
         ctx.passes, ctx.names = passes, names
-        if passes.backward:
-            # Autograd then notices if one of these is changed before the backward pass, as by an early optimiser step.
-            ctx.save_for_backward(*(known[name].clone() if name in written else known[name] for name in passes.saved))
+        ctx.types = {name: (known[name].shape, known[name].dtype) for name in passes.differentiable}
+        ctx.set_materialize_grads(False)
+        # Autograd then notices if one of these is changed before the backward pass, as by an early optimiser step.
+        ctx.save_for_backward(*(known[name].clone() if name in written else known[name] for name in passes.saved))
         ctx.mark_non_differentiable(*(known[name] for name in passes.outputs if name not in passes.differentiable))
         return tuple(known[name] for name in passes.outputs)
 
     @staticmethod
-    def backward(ctx: Any, *incoming: torch.Tensor) -> Any:
+    def backward(ctx: Any, *incoming: torch.Tensor | None) -> Any:
         if torch.is_grad_enabled():
             raise NotApplicable("a compiled module has no second derivative; take ws.gradient() twice instead")
         passes: Passes = ctx.passes
-        cotangents = dict(zip(passes.outputs, incoming, strict=True))
+        given = {name: each for name, each in zip(passes.outputs, incoming, strict=True) if each is not None}
+        if not given:
+            return (None,) * (3 + len(ctx.names))
+        backward = passes.backward_from(tuple(given))
         known = dict(zip(passes.saved, ctx.saved_tensors, strict=True))
-        known |= {passes.cotangents[name]: cotangents[name] for name in passes.differentiable}
-        found = passes.run_backward({name: to_array(name, known[name]) for name in passes.run_backward.graph.inputs})
-        gradients = {name: to_tensor(found[output]) for name, output in passes.gradients.items()}
+        for name, cotangent in backward.cotangents.items():
+            shape, dtype = ctx.types[name]
+            known[cotangent] = given[name] if name in given else torch.zeros(shape, dtype=dtype)
+        found = backward.run({name: to_array(name, known[name]) for name in backward.run.graph.inputs})
+        gradients = {name: to_tensor(found[output]) for name, output in backward.gradients.items()}
         return None, None, None, *map(gradients.get, ctx.names)
 
 
@@ -105,7 +111,8 @@ class CompiledModule(torch.nn.Module):
         self.passes: dict[tuple[str, ...], Passes] = {}
         for name, default in self._graph.defaults.items():
             if name != SEED:
-                self._hold(name, to_tensor(default.array().copy()), name in trained)
+                # A clone starts on a cache line, which NumPy's memory does not.
+                self._hold(name, to_tensor(default.array().copy()).clone(), name in trained)
         self.train(self._signature.training is not False)
 
     def _hold(self, name: str, tensor: torch.Tensor, trained: bool) -> None:
