@@ -4,6 +4,7 @@ from ranks import algorithms
 
 from workbench.analysis.network.cluster import Cluster, Link
 from workbench.analysis.network.collectives import CollectiveSchedule, Messages, collective
+from workbench.distributed import Ranks, Spatial, scaling
 from workbench.errors import InputError
 from workbench.ir.placement import COLLECTIVES, Algorithm
 
@@ -117,6 +118,17 @@ def test_staged_halves_the_time_on_a_large_torus():
         (lambda: collective("broadcast", "ring", ranks=2, nbytes=8), "no collective"),
         (lambda: Cluster((2, 1)).simulate(collective("all-reduce", "ring", ranks=4, nbytes=8)), "room for 2"),
         (lambda: Link(0, 0), "bandwidth"),
+        (lambda: Link("1 us", 1e9), "latency"),
+        (lambda: Cluster(2.5), "W x H nodes"),
+        (lambda: Cluster(inside=(1e-6, 1e9)), "inside must be a Link"),
+        (lambda: Cluster(machine="h100"), "machine must be a Machine"),
+        (lambda: Cluster(memory_bytes="1 GB"), "memory_bytes must be a number"),
+        (lambda: Cluster.of("torus"), "must be a workbench.distributed.Cluster"),
+        (lambda: collective("all-reduce", "ring", ranks=2.5, nbytes=8), "among 2.5 ranks"),
+        (lambda: collective("all-reduce", "ring", ranks=2, nbytes="8 kB"), "'8 kB' bytes"),
+        (lambda: Ranks(2, "mpiexec -f 'hosts"), "No closing quotation"),
+        (lambda: scaling(None, 4), "such as .2, 4, 8."),
+        (lambda: Spatial(2, dimension="rows"), "dimension must be a whole number"),
     ],
 )
 def test_refusals(make, message):

@@ -51,6 +51,8 @@ def example_plan():
         (lambda: Partition(*EXAMPLE).to_global(3, [0]), "no rank 3"),
         (lambda: ExchangePlan.among(SimpleNamespace(rank=1, size=3), example_plan().own), "is for rank 0 of 3"),
         (lambda: example_plan().start(np.zeros((12, 2))), "the 4 rows that it owns"),
+        (lambda: Partition.uniform(10, 2.5), "into 2.5 parts"),
+        (lambda: Partition([0, 4], [0], parts="2"), "parts must be a whole number"),
         (lambda: Partition([0, 4, 3]), "never decrease"),
         (lambda: Partition([0, 4], [0, 1]), "need 1 owners"),
         (lambda: Partition([0, 4], [2], parts=2), "must lie in"),

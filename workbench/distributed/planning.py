@@ -47,17 +47,19 @@ def predict(ws: Workspace, cluster: Cluster | None = None, feed: Feed | None = N
         inputs = take_inputs(graph, feed)
         setting = Setting.of({**setting.sizes, **find_sizes(graph, inputs)}, setting.machine)
         indices = looked_up(graph, inputs)
-    return prediction.predict(graph, setting, cluster or Cluster(), indices)
+    return prediction.predict(graph, setting, Cluster.of(cluster), indices)
 
 
 def scaling(
     ws: Workspace, ranks: Iterable[int], cluster: Cluster | None = None, how: Callable[[int], Transform] | None = None
 ) -> Scaling:
     """Predictions for several numbers of ranks. `how`, such as `ByBatch`, distributes; by default the best way does."""
+    if not isinstance(ranks, Iterable):
+        raise InputError(f"ranks must be the numbers of ranks to compare, such as [2, 4, 8], not {ranks!r}")
     whole, titles, reports = undistributed(ws.graph, ws.setting), {}, {}
     for count in ranks:
         graph, titles[count] = (how(count) if how else ChooseDistribution(count, cluster)).attempt(whole, ws.setting)
-        reports[count] = prediction.predict(graph, ws.setting, cluster or Cluster())
+        reports[count] = prediction.predict(graph, ws.setting, Cluster.of(cluster))
     return Scaling(titles, reports)
 
 

@@ -7,6 +7,9 @@ latency of every link on its route and waits for the busiest of them. It starts 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Real
+from types import UnionType
+from typing import Self
 
 import numpy as np
 
@@ -25,8 +28,17 @@ class Link:
     bandwidth: float
 
     def __post_init__(self) -> None:
-        if not (0 <= self.latency < math.inf and self.bandwidth > 0):
+        are_numbers = isinstance(self.latency, Real) and isinstance(self.bandwidth, Real)
+        if not (are_numbers and 0 <= self.latency < math.inf and self.bandwidth > 0):
             raise InputError(f"a link needs a latency of at least 0 and a bandwidth above 0, not {self}")
+
+
+_PARTS: dict[str, tuple[type | UnionType, str]] = {
+    "inside": (Link, "a Link(latency, bandwidth)"),
+    "between": (Link, "a Link(latency, bandwidth)"),
+    "machine": (Machine | None, "a Machine, such as ws.machine"),
+    "memory_bytes": (Real | None, "a number"),
+}
 
 
 @dataclass(frozen=True)
@@ -50,15 +62,25 @@ class Cluster:
     memory_bytes: int | None = None
 
     def __post_init__(self) -> None:
-        nodes = (self.nodes, 1) if isinstance(self.nodes, int) else tuple(self.nodes)
+        nodes = tuple(self.nodes) if isinstance(self.nodes, tuple | list) else (self.nodes, 1)
         object.__setattr__(self, "nodes", nodes)
         counts = (*nodes, 1 if self.ranks_per_node is None else self.ranks_per_node)
         if len(nodes) != 2 or not all(isinstance(count, int) and count >= 1 for count in counts):
             raise InputError(f"a cluster needs W x H nodes and at least one rank on each, not {counts}")
         if self.topology not in _TOPOLOGIES:
             raise InputError(f"there is no topology {self.topology!r} (there are {', '.join(_TOPOLOGIES)})")
+        for name, (kind, wanted) in _PARTS.items():
+            if not isinstance(getattr(self, name), kind):
+                raise InputError(f"a cluster's {name} must be {wanted}, not {getattr(self, name)!r}")
         if self.ranks_per_node is None and nodes != (1, 1):
             object.__setattr__(self, "ranks_per_node", 1)
+
+    @classmethod
+    def of(cls, given: object) -> Self:
+        """None stands for ranks on one machine."""
+        if not (given is None or isinstance(given, cls)):
+            raise InputError(f"cluster must be a workbench.distributed.Cluster, not {given!r}")
+        return given or cls()
 
     def concentration(self, ranks: int) -> int:
         """How many of `ranks` share the first node."""

@@ -15,7 +15,7 @@ from functools import cached_property
 
 import numpy as np
 
-from workbench.analysis.network.partition import uniform_bounds
+from workbench.analysis.network.partition import is_count, uniform_bounds
 from workbench.analysis.network.records import Drawn
 from workbench.errors import InputError
 from workbench.ir.placement import COLLECTIVES, Algorithm
@@ -119,8 +119,7 @@ class CollectiveSchedule(Drawn):
 
         gathering = [stage for stage in _stages(algorithm) if any(self._members(phase).shape[1] > 1 for phase in stage)]
         lanes = max(phase.lanes.stop for phase in _stages(algorithm)[0])
-        lengths, places = np.diff(self.bounds)[:, None], np.arange(lanes + 1)
-        self._cuts = self.bounds[:-1, None] + places * (lengths // lanes) + np.minimum(places, lengths % lanes)
+        self._cuts = self.bounds[:-1, None] + uniform_bounds(np.diff(self.bounds)[:, None], lanes)
         self._bundles: list[tuple[np.ndarray, range]] = []  # the owners of some blocks, and the lanes taken of each
         self._stages = [(stage, True) for stage in reversed(gathering) if kind != "all-gather"]
         self._stages += [(stage, False) for stage in gathering if kind != "reduce-scatter"]
@@ -221,6 +220,7 @@ def collective(
     """The schedule for a buffer of `nbytes` in all, in even blocks. An algorithm on a grid knows its `ranks`."""
     algorithm = Algorithm.of(algorithm)
     ranks = math.prod(algorithm.shape) if ranks is None and algorithm.shape else ranks
-    if ranks is None or ranks < 1 or itemsize < 1 or nbytes < 0 or nbytes % itemsize:
-        raise InputError(f"cannot share {nbytes} bytes, in elements of {itemsize}, among {ranks} ranks")
+    nbytes = int(nbytes) if isinstance(nbytes, float) and nbytes.is_integer() else nbytes  # such as 1e6
+    if ranks is None or not (is_count(ranks, 1) and is_count(itemsize, 1) and is_count(nbytes)) or nbytes % itemsize:
+        raise InputError(f"cannot share {nbytes!r} bytes, in elements of {itemsize!r}, among {ranks!r} ranks")
     return CollectiveSchedule(kind, algorithm, uniform_bounds(nbytes // itemsize, ranks), itemsize)

@@ -47,8 +47,12 @@ def _offsets(xp: Any, counts: Array) -> Array:
     return xp.cumsum(xp.concatenate([xp.zeros(1, np.int64), counts]))
 
 
-def uniform_bounds(size: int, parts: int) -> np.ndarray:
-    """The first `size % parts` parts get one more.
+def is_count(given: object, least: int = 0) -> bool:
+    return isinstance(given, int | np.integer) and bool(given >= least)
+
+
+def uniform_bounds(size: int | np.ndarray, parts: int) -> np.ndarray:
+    """The first `size % parts` parts get one more. A column of sizes gives a row of bounds for each.
 
     >>> uniform_bounds(10, 4).tolist()
     [0, 3, 6, 8, 10]
@@ -75,6 +79,8 @@ class Partition:
         self.owners = xp.arange(len(lengths)) if owners is None else _indices(xp, owners, "owners")
         if self.owners.shape != lengths.shape:
             raise InputError(f"{len(self.bounds)} bounds need {len(lengths)} owners, not {self.owners.size}")
+        if not (parts is None or is_count(parts, 1)):
+            raise InputError(f"parts must be a whole number from 1, not {parts!r}")
         self.parts = parts if parts is not None else int(self.owners.max()) + 1 if len(lengths) else 1
         if ((self.owners < 0) | (self.owners >= self.parts)).any():
             raise InputError(f"owners must lie in [0, {max(self.parts, 1)})")
@@ -101,8 +107,8 @@ class Partition:
     @classmethod
     def uniform(cls, size: int, parts: int, like: Array = None) -> Partition:
         """The first `size % parts` parts get one more. The arrays live where `like` does."""
-        if size < 0 or parts < 1:
-            raise InputError(f"cannot cut {size} indices into {parts} parts")
+        if not (is_count(size) and is_count(parts, 1)):
+            raise InputError(f"cannot cut {size!r} indices into {parts!r} parts")
         return cls(library_of(like).asarray(uniform_bounds(size, parts)))
 
     @property
@@ -111,7 +117,7 @@ class Partition:
         return self.xp.diff(self._first_places)
 
     def size_of(self, part: int) -> int:
-        if not (isinstance(part, int | np.integer) and 0 <= part < self.parts):
+        if not (is_count(part) and part < self.parts):
             raise InputError(f"there is no rank {part!r} in a partition of {self.parts} parts")
         return int(self.sizes[part])
 

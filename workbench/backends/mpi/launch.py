@@ -50,7 +50,10 @@ _ONE_MACHINE = {
 
 
 def as_launcher(given: str | Sequence[str] | None) -> tuple[str, ...]:
-    words = shlex.split(given) if isinstance(given, str) else given or ()
+    try:
+        words = shlex.split(given) if isinstance(given, str) else given or ()
+    except ValueError as error:
+        raise InputError(f"the launcher {given!r} cannot be split into words: {error}") from None
     if not isinstance(words, Sequence) or not all(isinstance(word, str | int | os.PathLike) for word in words):
         raise InputError(f"a launcher is a command and its arguments, such as 'mpiexec -f hosts', not {given!r}")
     return tuple(map(str, words))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from workbench.analysis.products import products
 from workbench.analysis.sharding import reduction_over, splittable_axes, states_under
-from workbench.errors import NotApplicable
+from workbench.errors import InputError, NotApplicable
 from workbench.ir import Node
 from workbench.ir.graph import close_match
 from workbench.ir.integers import evaluate
@@ -73,6 +73,11 @@ class Spatial(OverGrid):
     """Cut a dimension of the inputs, by default the rows, and exchange halos where windows and stencils need them."""
 
     dimension: int = -2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.dimension, int):
+            raise InputError(f"dimension must be a whole number, not {self.dimension!r}")
 
     def describe(self, graph: Draft) -> str:
         return f"{super().describe(graph)}, in dimension {self.dimension}"

@@ -102,13 +102,12 @@ class ChooseDistribution(Transform):
     def __post_init__(self) -> None:
         if not isinstance(self.ranks, int) or as_grid(self.ranks) != (self.ranks,):
             raise InputError(f"distributing needs a number of ranks, as in ranks=4, not {self.ranks!r}")
-        if not isinstance(self.cluster, Cluster | None):
-            raise InputError(f"cluster must be a workbench.distributed.Cluster, not {self.cluster!r}")
+        Cluster.of(self.cluster)
 
     def _best(self, graph: Draft) -> Candidate:
         found = _searched.setdefault(graph, {})
         if self not in found:
-            found[self] = best(graph.finish(), graph.setting, self.ranks, self.cluster or Cluster())
+            found[self] = best(graph.finish(), graph.setting, self.ranks, Cluster.of(self.cluster))
         return found[self]
 
     def describe(self, graph: Draft) -> str:
