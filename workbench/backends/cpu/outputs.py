@@ -9,7 +9,7 @@ import numpy as np
 from workbench.backends.cpu.runtime import allocate
 from workbench.ir import DType
 
-_WORTH_KEEPING = 4 << 20
+_WORTH_KEEPING = 2 << 20
 
 
 class OutputMemory:
