@@ -129,6 +129,39 @@ def test_an_unused_output_adds_nothing_to_the_gradients():
     assert ours.head.weight.grad is None
 
 
+@pytest.mark.filterwarnings("ignore:To copy construct")
+def test_writes_that_autograd_does_not_see():
+    def function(self, x):
+        scaled, rounded, cut, summed, rectified = (self.layer(x * k) for k in range(1, 6))
+        with torch.no_grad():
+            scaled.mul_(3)
+            self.mean.lerp_(x.mean(0), 0.5)
+        rounded.data.round_()
+        cut.detach_()
+        summed, rectified = summed.detach(), rectified.detach()
+        summed += x
+        summed *= x
+        functional.relu(rectified, inplace=True)
+        return x * torch.stack([scaled, rounded, cut, summed, rectified, x - self.mean, torch.tensor(x)])
+
+    module = Calls(function, layer=nn.Linear(3, 3), mean=nn.Buffer(torch.zeros(3)))
+    x = torch.randn(2, 3)
+    assert_gradients_match_autograd(module, [x], wb.from_torch(module, x, machine=MACHINE))
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda self, x: self.layer.bias.data.mul_(2) + x, "writes to a parameter"),
+        (lambda self, x: setattr(y := self.layer(x), "data", x) or y, "assigns to a tensor's .data"),
+        (lambda self, x: ((y := self.layer(x)), y.register_hook(torch.neg))[0], "a hook on a tensor"),
+    ],
+)
+def test_what_would_train_otherwise_is_refused(function, message):
+    with pytest.raises(wb.WorkbenchError, match=message):
+        wb.from_torch(Calls(function, layer=nn.Linear(3, 3)), torch.randn(3), machine=MACHINE)
+
+
 def test_tied_embedding_with_padding_and_cross_entropy():
     table, head = nn.Embedding(11, 8, padding_idx=0), nn.Linear(8, 11)
     head.weight = table.weight

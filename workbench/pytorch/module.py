@@ -159,8 +159,11 @@ class CompiledModule(torch.nn.Module):
         results = _Step.apply(self._passes_for(wrt), list(tensors), self._written, *tensors.values())
         outputs = dict(zip(self._graph.outputs, results, strict=True))
         for update in self._signature.updates:
-            new = outputs[update.output]
-            tensors[update.argument].copy_(new if update.argument in given else new.detach())
+            new, old = outputs[update.output], tensors[update.argument]
+            if update.argument in given and not (old.is_leaf and old.requires_grad):
+                old.copy_(new)
+            else:
+                old.detach().copy_(new.detach())
         return unflatten(self._signature.result, outputs | tensors)
 
     def extra_repr(self) -> str:

@@ -42,7 +42,7 @@ class _Flat(torch.nn.Module):
         self.results = lambda: list(dict.fromkeys(results))  # a closure, as tracing restores the attributes
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        with (mode := KeepTraining(self.frozen)):
+        with (mode := KeepTraining(self.frozen, self.parameters())):
             results = self.call(dict(zip(self.names, tensors, strict=True)))
         self.seen(list(results))
         return tuple(each.clone() for each in (*mode.marked(list(results.values())), *tensors, *self.buffers()))

@@ -5,7 +5,8 @@ and forgets whatever only changes a gradient: `detach`, `no_grad` and an embeddi
 """
 
 import inspect
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,10 @@ from workbench.transforms.gradients.scalars import detached
 
 _DOMAIN = "workbench"
 _DETACHES = (torch.detach, torch.Tensor.detach)
-_DATA = torch.Tensor.data.__get__  # type: ignore[attr-defined]
-_AUGMENTED = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
+_DATA, _SET_DATA = torch.Tensor.data.__get__, torch.Tensor.data.__set__  # type: ignore[attr-defined]
+_COPIES = (torch.tensor, torch.Tensor.new_tensor)  # given a tensor, these detach it too
+_WRITES = re.compile(r"[^_].*_|__(setitem|iadd|isub|imul|itruediv|ifloordiv|imod|ipow)__")
+_KEEPS_ELEMENTS = ("detach_", "requires_grad_", "squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_")
 
 
 @lowers("Detach", domain=_DOMAIN)
@@ -35,8 +38,22 @@ def _without_slope(x: torch.Tensor) -> torch.Tensor:
     return torch.onnx.ops.symbolic(f"{_DOMAIN}::Detach", [x.detach()], dtype=x.dtype, shape=x.shape, version=1)
 
 
-def _share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return first.untyped_storage() is second.untyped_storage()
+def _with_slope_of(x: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    return _without_slope(x) + torch.where(other.isfinite(), other - _without_slope(other), 0)
+
+
+def _floats(values: Any) -> list[torch.Tensor]:
+    return [each for each in pytree.tree_leaves(values) if isinstance(each, torch.Tensor) and each.is_floating_point()]
+
+
+def _written(name: str, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
+    """The tensor that a call changes in place."""
+    found = args[0] if args and (_WRITES.fullmatch(name) or kwargs.get("inplace")) else kwargs.get("out")
+    return found if isinstance(found, torch.Tensor) else None
+
+
+def _memory(x: torch.Tensor) -> int:
+    return id(x.untyped_storage())
 
 
 def _batch_norm(call: dict[str, Any]) -> torch.Tensor | None:
@@ -84,49 +101,81 @@ _RESPELLED: dict[Callable[..., Any], Callable[[dict[str, Any]], torch.Tensor | N
 class KeepTraining(TorchFunctionMode):
     """While a module is traced, spell these things out. With `frozen` weights, a custom backward pass may be lost."""
 
-    def __init__(self, frozen: bool) -> None:
+    def __init__(self, frozen: bool, parameters: Iterable[torch.Tensor]) -> None:
         super().__init__()
-        self.frozen = frozen
+        self.frozen, self._parameters = frozen, list(parameters)
         self._cut_off: dict[int, torch.Tensor] = {}  # by identity, as == compares elements
+        self._slopes: dict[int, torch.Tensor] = {}  # for one that was then written to, a tensor with its new slope
+        self._slopeless: set[int] = set()  # memory that only such tensors view
         self._marks: list[torch.Tensor] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         func, kwargs = torch.Tensor.detach if func == _DATA else func, kwargs or {}
+        name = getattr(func, "__name__", "")
         # The forward pass of a custom function, and nothing else, runs with both kinds of autograd off.
-        custom = not torch._C._is_fwd_grad_enabled() or getattr(func, "__name__", "") == "autograd_function_apply"
-        if custom and not self.frozen:
-            raise ModelError(
-                "it uses a custom torch.autograd.Function, whose backward pass cannot be imported; "
-                "for inference, pass frozen=True"
-            )
-        args, kwargs = self._resolved(func, args, kwargs)
+        custom = not torch._C._is_fwd_grad_enabled() or name == "autograd_function_apply"
+        if (custom or name == "register_hook") and not self.frozen:
+            what = "a custom torch.autograd.Function" if custom else "a hook on a tensor"
+            raise ModelError(f"it uses {what}, whose backward pass cannot be imported; for inference, pass frozen=True")
+        if func == _SET_DATA:
+            raise ModelError("it assigns to a tensor's .data, which tracing does not see; use .data.copy_(value)")
+        if (target := _written(name, args, kwargs)) is not None:
+            return self._write(func, target, args, kwargs, custom)
+        # A tensor without a slope is marked where it is read, as writing to it must still reach what it views.
+        if torch.is_grad_enabled() and name != "__get__":
+            args, kwargs = self.marked((args, kwargs))
         result = None
         if func in _RESPELLED:
             call = inspect.signature(func).bind(*args, **kwargs)
             call.apply_defaults()
             result = _RESPELLED[func](call.arguments)
         result = func(*args, **kwargs) if result is None else result
-        if func in _DETACHES or not (torch.is_grad_enabled() or custom):
-            given = {id(each) for each in pytree.tree_leaves((args, kwargs))}
-            results = [each for each in pytree.tree_leaves(result) if isinstance(each, torch.Tensor)]
-            self._cut_off |= {id(each): each for each in results if id(each) not in given}
+        copies = func in _COPIES and _floats((args[-1:], kwargs))
+        if func in _DETACHES or copies or not (torch.is_grad_enabled() or custom):
+            given = _floats((args, kwargs))
+            made = [each for each in _floats(result) if not any(each is other for other in given)]
+            self._cut_off |= {id(each): each for each in made}
+            self._slopeless |= {_memory(each) for each in made} - {_memory(each) for each in given}
         return result
 
-    def _resolved(self, func: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        """A tensor without a slope is marked where it is read, as writing to it must still reach what it views."""
-        name = getattr(func, "__name__", "")
-        if not torch.is_grad_enabled() or name == "__get__":
-            return args, kwargs
-        if name not in _AUGMENTED and (not name.endswith("_") or name.endswith("__")):
-            return self.marked(args), self.marked(kwargs)
-        if isinstance(args[0], torch.Tensor) and any(_share_memory(args[0], mark) for mark in self._marks):
-            raise ModelError(f"it calls {name} on a view of a detached tensor, which cannot be imported")
-        return (args[0], *self.marked(args[1:])), self.marked(kwargs)
+    def _write(self, func: Any, target: torch.Tensor, args: Any, kwargs: dict[str, Any], custom: bool) -> Any:
+        """Under `no_grad`, or through a detached tensor, a write changes the values in memory but not their slope."""
+
+        def call(into: torch.Tensor) -> Any:
+            def operand(x: torch.Tensor) -> torch.Tensor:
+                return into if x is target else self._mark(x) if torch.is_grad_enabled() else x
+
+            new_args, new_kwargs = pytree.tree_map_only(torch.Tensor, operand, (args, kwargs))
+            return func(*new_args, **new_kwargs)
+
+        if func.__name__ == "detach_":
+            self._cut_off |= {id(each): each for each in _floats(target)}
+            self._slopes.pop(id(target), None)
+            return target
+        if _memory(target) in map(_memory, self._marks):
+            raise ModelError(f"it calls {func.__name__} on a view of a detached tensor, which cannot be imported")
+        if func.__name__ in _KEEPS_ELEMENTS:
+            if id(target) in self._slopes:
+                call(self._slopes[id(target)])
+            return call(target)
+        if _memory(target) in map(_memory, self._parameters):
+            raise ModelError(f"it writes to a parameter, with {func.__name__}; do that outside forward")
+        is_detached = id(target) in self._cut_off
+        if custom or not target.is_floating_point() or (torch.is_grad_enabled() and not is_detached):
+            return call(target)
+        if torch.is_grad_enabled():
+            call(sloped := self._mark(target).clone())
+            self._slopes[id(target)] = sloped
+        if _memory(target) in self._slopeless:
+            return call(target)
+        before, result = target.clone(), call(target)
+        target.copy_(_with_slope_of(target, before))
+        return result
 
     def _mark(self, x: torch.Tensor) -> torch.Tensor:
-        if id(x) not in self._cut_off or not x.is_floating_point():
+        if id(x) not in self._cut_off:
             return x
-        self._marks.append(_without_slope(x))
+        self._marks.append(_with_slope_of(x, self._slopes[id(x)]) if id(x) in self._slopes else _without_slope(x))
         return self._marks[-1]
 
     def marked(self, values: Any) -> Any:
