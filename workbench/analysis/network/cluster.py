@@ -77,7 +77,7 @@ class Cluster:
 
     @classmethod
     def of(cls, given: object) -> Self:
-        """None stands for ranks on one machine."""
+        """The given cluster; for None, ranks on one machine."""
         if not (given is None or isinstance(given, cls)):
             raise InputError(f"cluster must be a workbench.distributed.Cluster, not {given!r}")
         return given or cls()
