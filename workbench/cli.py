@@ -13,8 +13,8 @@ from workbench.backends.profile import Profile
 from workbench.backends.program import find_sizes, take_inputs
 from workbench.backends.targets import TARGETS
 from workbench.errors import InputError, WorkbenchError
+from workbench.files import replacing
 from workbench.loading import load
-from workbench.saving.files import replacing
 from workbench.transforms.distribution import grid_of
 from workbench.units import format_bytes, format_flops, format_seconds
 from workbench.workspace import Workspace

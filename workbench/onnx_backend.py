@@ -22,6 +22,15 @@ from workbench.workspace import Workspace
 _TARGET_OF_DEVICE = {"CPU": "cpu", "CUDA": "gpu"}
 
 
+def _by_name(inputs: Any, names: Sequence[str], taker: str) -> Mapping[str, Any]:
+    if isinstance(inputs, Mapping):
+        return inputs
+    given = inputs if isinstance(inputs, list | tuple) else [inputs]
+    if len(given) != len(names):
+        raise InputError(f"the {taker} takes the inputs {names}, but {len(given)} were given")
+    return dict(zip(names, given, strict=True))
+
+
 class BackendRep(base.BackendRep):
     """A compiled model. Its `workspace` can be inspected like any other."""
 
@@ -34,12 +43,7 @@ class BackendRep(base.BackendRep):
 
     def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
         """Inputs by name, in the model's order, or a lone array. Outputs answer to their place and to their name."""
-        if not isinstance(inputs, Mapping):
-            given = inputs if isinstance(inputs, list | tuple) else [inputs]
-            if len(given) != len(self.inputs):
-                raise InputError(f"the model takes the inputs {self.inputs}, but {len(given)} were given")
-            inputs = dict(zip(self.inputs, given, strict=True))
-        results = self.program(inputs)
+        results = self.program(_by_name(inputs, self.inputs, "model"))
         return self._results(*(results[name] for name in self.outputs))
 
 
@@ -94,10 +98,7 @@ class Backend(base.Backend):
         **options: Any,
     ) -> tuple[Any, ...]:
         """One node, in the newest opset or in `opset_version`. It is given an array for each input that it names."""
-        names = [name for name in node.input if name]
-        if not isinstance(inputs, Mapping) and len(inputs) != len(names):
-            raise InputError(f"the node takes the inputs {names}, but {len(inputs)} were given")
-        given = inputs if isinstance(inputs, Mapping) else dict(zip(names, inputs, strict=True))
+        given = _by_name(inputs, [name for name in node.input if name], "node")
         feed = {name: np.asarray(value) for name, value in given.items()}
         declared = [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)

@@ -16,12 +16,12 @@ from workbench.backends.profile import Comparison, Profile, profile
 from workbench.backends.program import Arrays, Feed, Program, made_up_inputs
 from workbench.backends.targets import TARGETS
 from workbench.errors import InputError, WorkbenchError
+from workbench.files import PathLike
 from workbench.history import History, Version, VersionKey
 from workbench.ir import Graph, Node, Sizes, verify
 from workbench.ir.graph import close_match
 from workbench.saving import archive
 from workbench.saving.exporting import Export, export
-from workbench.saving.files import PathLike
 from workbench.saving.recipes import Recipe, Replay, replay
 from workbench.saving.script import Script, script
 from workbench.transforms import EveryRepeat, Transform

@@ -9,16 +9,15 @@ from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from workbench.analysis.cost import Cost
 from workbench.analysis.machine import Setting
-from workbench.backends.cache import write_atomically
 from workbench.backends.program import Feed, Program
 from workbench.errors import InputError
+from workbench.files import replacing
 from workbench.ir import Node
 from workbench.units import counted, format_bytes, format_flops, format_seconds
 
@@ -130,10 +129,8 @@ class Profile:
     def chrome_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the first 20 runs in Chrome's trace format, which Perfetto and `chrome://tracing` show."""
         trace = json.dumps({"traceEvents": list(self._trace_events()), "displayTimeUnit": "ms"})
-        try:
-            write_atomically(Path(path).expanduser(), trace.encode())
-        except OSError as error:
-            raise InputError(f"cannot write {path}: {error.strerror}") from error
+        with replacing(path) as file:
+            file.write(trace.encode())
 
     def figure(self) -> Any:
         """A plotly figure: the slowest kernels against their bounds, and the roofline."""

@@ -19,6 +19,13 @@ def out_of_range(position: int, extent: int) -> InputError:
     return InputError(f"index {position} is out of range for an axis of {extent} elements")
 
 
+def checked_positions(positions: np.ndarray, extent: int, guard: np.ndarray | bool = True) -> np.ndarray:
+    """What `checked` means: a negative position counts from the end, and one outside is an error."""
+    if (outside := guard & ((positions < -extent) | (positions >= extent))).any():
+        raise out_of_range(positions[outside][0], extent)
+    return np.where(positions < 0, positions + extent, positions)
+
+
 def evaluate_kernel(kernel: Kernel, arrays: Sequence[np.ndarray], sizes: Sizes) -> list[np.ndarray]:
     outer = concrete(tuple(axis.extent for axis in kernel.axes), sizes)
     memory = dict(zip(kernel.inputs, arrays, strict=True))
@@ -113,10 +120,7 @@ class Grid:
             return self.read(node, operands[0], operands[1:])
         if node.op == "checked":
             guard, position = np.broadcast_arrays(*operands)
-            extent = integers.evaluate(node.data, self.sizes)
-            if (outside := guard & ((position < -extent) | (position >= extent))).any():
-                raise out_of_range(position[outside][0], extent)
-            return np.where(position < 0, position + extent, position)
+            return checked_positions(position, integers.evaluate(node.data, self.sizes), guard)
         if node.op == "reduce":
             return self.sum_of_products(node, operands) if _is_product_sum(node) else self.reduce(node, operands[0])
         return compute(node.op, node.dtype, operands)

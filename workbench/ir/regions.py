@@ -72,6 +72,13 @@ class DriverOperator(Operator):
         return replace(self, **changes)
 
 
+def _only(value: Any, role: str, kinds: str) -> Any:
+    """The one element of an operand whose type may not have been known before the run."""
+    if not isinstance(value, np.ndarray | np.generic) or value.size != 1 or value.dtype.kind not in kinds:
+        raise InputError(f"{role} must be one {'boolean' if kinds == 'b' else 'integer'}, not {value!r}")
+    return value.item()
+
+
 @dataclass(frozen=True)
 class If(DriverOperator):
     """Operands: a boolean, the inputs of `then`, and the inputs of `otherwise`."""
@@ -81,7 +88,7 @@ class If(DriverOperator):
 
     def run(self, driver: Driver, operands: Sequence[Any]) -> Sequence[Any]:
         divide = 1 + len(self.then.inputs)
-        if operands[0].item():
+        if _only(operands[0], "a branch's condition", "b"):
             return driver.call(self.then, operands[1:divide])
         return driver.call(self.otherwise, operands[divide:])
 
@@ -106,8 +113,8 @@ class Loop(DriverOperator):
         most, going, *rest = operands
         state, captured = rest[: self.carried], rest[self.carried :]
         stacks: list[list[np.ndarray]] = [[] for _ in self.results[self.carried :]]
-        for trip in range(most.item()):
-            if not going.item():
+        for trip in range(_only(most, "a loop's number of trips", "iu")):
+            if not _only(going, "a loop's condition", "b"):
                 break
             going, *rest = driver.call(self.body, [np.array(trip, np.int64), *state, *captured])
             state = rest[: self.carried]

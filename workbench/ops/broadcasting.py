@@ -1,9 +1,10 @@
-"""NumPy's broadcasting, over symbolic shapes.
+"""Symbolic shapes and their axes, with NumPy's broadcasting.
 
 Only an extent that is the constant 1 stretches. Two extents that merely might be equal are required to be.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from workbench.errors import InvalidGraph
 from workbench.ir import Buffer, Int, Requirement, Scalar, Shape
@@ -33,6 +34,10 @@ def broadcast_requirements(*shapes: Shape) -> Iterator[Requirement]:
     return (requirement for column in _columns(shapes) for requirement in agreement(column, reason))
 
 
+def no_negative_extent(shape: Shape, reason: str = "an extent is negative") -> Iterator[Requirement]:
+    return (Requirement(0, "<=", extent, reason) for extent in shape)
+
+
 def broadcast_read(buffer: Buffer, index: Sequence[Int]) -> Scalar:
     own = index[len(index) - buffer.rank :]
     return buffer[[0 if extent == 1 else position for position, extent in zip(own, buffer.shape, strict=True)]]
@@ -41,6 +46,11 @@ def broadcast_read(buffer: Buffer, index: Sequence[Int]) -> Scalar:
 def stretches_to(shape: Shape, target: Shape) -> bool:
     """Whether broadcasting `shape` against `target` gives `target`."""
     return len(shape) <= len(target) and broadcast_shape(shape, target) == target
+
+
+def with_item(items: Sequence[Any], place: int, item: Any) -> list[Any]:
+    """A copy of an index or a shape with one entry replaced."""
+    return [*items[:place], item, *items[place + 1 :]]
 
 
 def normalize_axis(axis: int, rank: int) -> int:

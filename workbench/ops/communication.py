@@ -12,7 +12,7 @@ import numpy as np
 
 from workbench.errors import CompileError
 from workbench.ir import Buffer, Int, Kernel, Operator, Requirement
-from workbench.ir.evaluate import out_of_range
+from workbench.ir.evaluate import checked_positions
 from workbench.ir.placement import Algorithm, Blocks, Grid, OnFirst, Partial, Placement, grid_text
 from workbench.ir.regions import Driver, DriverOperator
 from workbench.ir.types import concrete
@@ -129,9 +129,7 @@ class Collective(Communication):
 
 def checked_rows(indices: np.ndarray, rows: int) -> np.ndarray:
     """As `Gather` reads them: a negative one counts from the end."""
-    if (outside := (indices < -rows) | (indices >= rows)).any():
-        raise out_of_range(indices[outside][0], rows)
-    return indices.astype(np.int64) % max(rows, 1)
+    return checked_positions(indices.astype(np.int64), rows)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from workbench.ir import ROW_MAJOR, Buffer, Int, Kernel, Operator, Requirement, Scalar, Shape
 from workbench.ir.kernel import grid, loop_over, map_kernel
 from workbench.ir.scalar import as_scalar
+from workbench.ops.broadcasting import no_negative_extent
 from workbench.ops.views import first_that_holds
 
 
@@ -47,4 +48,4 @@ class Fill(Operator):
         return map_kernel((), grid(self.shape), self.value)
 
     def requirements(self, *inputs: Buffer) -> Iterable[Requirement]:
-        return (Requirement(0, "<=", extent, "an extent is negative") for extent in self.shape)
+        return no_negative_extent(self.shape)

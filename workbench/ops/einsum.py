@@ -58,7 +58,8 @@ class Einsum(Operator):
     def label(self) -> str:
         return "matmul" if len(self.operands) == 2 and len(self.summed) == 1 else "einsum"
 
-    def _extents(self, inputs: tuple[Buffer, ...]) -> dict[str, list[Int]]:
+    def extents(self, inputs: tuple[Buffer, ...]) -> dict[str, list[Int]]:
+        """What each letter stands for, in every place that has it."""
         if [len(letters) for letters in self.operands] != [buffer.rank for buffer in inputs]:
             raise InvalidGraph(f"{self.subscripts!r} does not fit operands {[buffer.type for buffer in inputs]}")
         extents: dict[str, list[Int]] = {}
@@ -70,7 +71,7 @@ class Einsum(Operator):
         return extents
 
     def define(self, *inputs: Buffer) -> Kernel:
-        axes = {letter: loop_over(letter, common_extent(extents)) for letter, extents in self._extents(inputs).items()}
+        axes = {letter: loop_over(letter, common_extent(extents)) for letter, extents in self.extents(inputs).items()}
         factors = (
             broadcast_read(buffer, [axes[letter] for letter in letters])
             for letters, buffer in zip(self.operands, inputs, strict=True)
@@ -80,4 +81,4 @@ class Einsum(Operator):
 
     def requirements(self, *inputs: Buffer) -> Iterable[Requirement]:
         reason = f"{' and '.join(str(buffer.type) for buffer in inputs)} cannot be multiplied as {self.subscripts}"
-        return (each for extents in self._extents(inputs).values() for each in agreement(extents, reason))
+        return (each for extents in self.extents(inputs).values() for each in agreement(extents, reason))

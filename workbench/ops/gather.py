@@ -7,6 +7,7 @@ from workbench.errors import InvalidGraph
 from workbench.ir import Buffer, Kernel, Operator, Requirement
 from workbench.ir.kernel import grid, map_kernel
 from workbench.ir.scalar import checked
+from workbench.ops.broadcasting import with_item
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class GatherElements(Operator):
         data, indices = inputs
         index = grid(indices.shape)
         position = checked(indices[index], data.shape[self.axis])
-        return map_kernel(inputs, index, data[[*index[: self.axis], position, *index[self.axis + 1 :]]])
+        return map_kernel(inputs, index, data[with_item(index, self.axis, position)])
 
     def requirements(self, *inputs: Buffer) -> Iterable[Requirement]:
         data, indices = inputs

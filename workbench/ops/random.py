@@ -4,7 +4,7 @@ So the values do not depend on the schedule, the number of threads or the target
 """
 
 import math
-import os
+import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -19,6 +19,7 @@ from workbench.ir.kernel import grid, map_kernel
 from workbench.ir.regions import Driver, DriverOperator
 from workbench.ir.scalar import apply, as_scalar, const
 from workbench.ir.types import FLOAT32, INT64
+from workbench.ops.broadcasting import no_negative_extent
 
 _UINT64: DType = np.dtype(np.uint64)
 _fixed_seed: ContextVar[int | None] = ContextVar("fixed_seed", default=None)
@@ -38,7 +39,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 def seed_for_a_run() -> int:
     fixed = _fixed_seed.get()
-    return int.from_bytes(os.urandom(8)) >> 1 if fixed is None else fixed
+    return secrets.randbits(63) if fixed is None else fixed
 
 
 @dataclass(frozen=True)
@@ -91,4 +92,4 @@ class Random(Operator):
         return map_kernel(inputs, index, radius * apply("cos", math.tau * self.uniform(start, 2 * position + 1)))
 
     def requirements(self, *inputs: Buffer) -> Iterable[Requirement]:
-        return (Requirement(0, "<=", extent, "an extent is negative") for extent in self.shape)
+        return no_negative_extent(self.shape)

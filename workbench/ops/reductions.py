@@ -8,7 +8,7 @@ from workbench.ir.integers import product
 from workbench.ir.kernel import extents, grid, map_kernel, real_axes, stage, store
 from workbench.ir.primitives import identity_of
 from workbench.ir.scalar import apply, as_scalar, const, inside, reduce, select, widened
-from workbench.ops.broadcasting import broadcast_read, broadcast_requirements, broadcast_shape
+from workbench.ops.broadcasting import broadcast_read, broadcast_requirements, broadcast_shape, with_item
 
 
 def _extents(index: Iterable[Int]) -> tuple[Int, ...]:
@@ -142,7 +142,7 @@ class Scan(Operator):
         step = Axis("step", extent)
 
         def at(count: Int) -> list[Int]:
-            return [*index[: self.axis], extent - 1 - count if self.reverse else count, *index[self.axis + 1 :]]
+            return with_item(index, self.axis, extent - 1 - count if self.reverse else count)
 
         source = step - int(self.exclusive)
         there = inside(source, extent)

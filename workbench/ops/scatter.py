@@ -10,6 +10,7 @@ from workbench.errors import InvalidGraph
 from workbench.ir import Buffer, Int, Kernel, Operator, Requirement, Stage
 from workbench.ir.kernel import grid, real_axes, stage, store
 from workbench.ir.scalar import checked
+from workbench.ops.broadcasting import with_item
 from workbench.ops.gather import GatherElements
 
 
@@ -42,7 +43,7 @@ class ScatterElements(Operator):
         result, copy = _copy(data, outer)
         source = [*outer, *inner]
         position = checked(indices[source], data.shape[self.axis])
-        target = [*source[: self.axis], position, *source[self.axis + 1 :]]
+        target = with_item(source, self.axis, position)
         write = stage(inner, store(result, target, updates[source], combine=self.combine))
         return Kernel(inputs, (result,), real_axes(outer), (copy, write))
 

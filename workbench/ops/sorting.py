@@ -13,7 +13,7 @@ from workbench.ir import Axis, Buffer, Int, Kernel, Operator, Requirement, Scala
 from workbench.ir.kernel import grid, loop_over, real_axes, stage, store
 from workbench.ir.scalar import TRUE, as_scalar, checked, const, reduce, select
 from workbench.ir.types import FLOAT32, INT32, INT64, is_float, value_range
-from workbench.ops.tabulate import with_item
+from workbench.ops.broadcasting import with_item
 from workbench.ops.views import first_that_holds
 
 type Row = Callable[[Int | Scalar], Scalar]  # the element at a position
@@ -183,7 +183,7 @@ class Sort(Operator):
         sorter, place = _Sorter(key, length), loop_over("k", count)
         position = sorter.order(count)(place)
 
-        shape = (*x.shape[: self.axis], count, *x.shape[self.axis + 1 :])
+        shape = tuple(with_item(x.shape, self.axis, count))
         values, positions = Buffer("out0", x.dtype, shape), Buffer("out1", INT64, shape)
         target = with_item(index, self.axis, place)
         last = stage(

@@ -6,11 +6,11 @@
 f32[n]
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable
 
-from workbench.ir import GraphBuilder, Int, Requirement, Scalar
+from workbench.ir import GraphBuilder, Int, Scalar
 from workbench.ir.kernel import grid, input_buffers, map_kernel
+from workbench.ops.broadcasting import no_negative_extent
 from workbench.ops.tensor import Tensor
 
 
@@ -28,15 +28,10 @@ def tabulate(
     tensors = [operand for operand in operands if operand is not None]
     graph = graph or tensors[0].graph
     extents = tuple(shape)
-    for extent in extents:
-        graph.require(Requirement(0, "<=", extent, f"{graph.stem or name}: an extent is negative"))
+    for each in no_negative_extent(extents, f"{graph.stem or name}: an extent is negative"):
+        graph.require(each)
     inputs, index = input_buffers(tensor.type for tensor in tensors), grid(extents)
     buffers = iter(inputs)
     value = formula(index, *(None if operand is None else next(buffers) for operand in operands))
     node = graph.add(map_kernel(inputs, index, value), [tensor.name for tensor in tensors], label=name)
     return Tensor(graph, node.outputs[0])
-
-
-def with_item(items: Sequence[Any], place: int, item: Any) -> list[Any]:
-    """A copy of an index or a shape with one entry replaced."""
-    return [*items[:place], item, *items[place + 1 :]]

@@ -8,7 +8,13 @@ from workbench.ir import ROW_MAJOR, Buffer, Int, Kernel, Operator, Requirement, 
 from workbench.ir.integers import maximum, minimum, product, total
 from workbench.ir.kernel import grid, map_kernel
 from workbench.ir.scalar import TRUE, all_of, as_scalar, inside, select
-from workbench.ops.broadcasting import broadcast_read, broadcast_requirements, broadcast_shape
+from workbench.ops.broadcasting import (
+    broadcast_read,
+    broadcast_requirements,
+    broadcast_shape,
+    no_negative_extent,
+    with_item,
+)
 
 
 def unflatten(position: Int, shape: Shape) -> list[Int]:
@@ -60,7 +66,7 @@ class Reshape(Operator):
     def requirements(self, *inputs: Buffer) -> Iterable[Requirement]:
         reason = f"{list(inputs[0].shape)} cannot be reshaped to {list(self.shape)}"
         yield Requirement(inputs[0].type.size, "==", product(self.shape), reason)
-        yield from (Requirement(0, "<=", extent, reason) for extent in self.shape)
+        yield from no_negative_extent(self.shape, reason)
 
 
 @dataclass(frozen=True)
@@ -101,7 +107,7 @@ class Expand(Operator):
 
     def requirements(self, *inputs: Buffer) -> Iterable[Requirement]:
         yield from broadcast_requirements(inputs[0].shape, self.shape)
-        yield from (Requirement(0, "<=", extent, "an extent is negative") for extent in self.shape)
+        yield from no_negative_extent(self.shape)
 
 
 def first_that_holds(cases: Sequence[tuple[Scalar, Scalar]]) -> Scalar:
@@ -124,7 +130,7 @@ class Concat(Operator):
         start: Int = 0
         for buffer in inputs:
             position, extent = index[self.axis] - start, buffer.shape[self.axis]
-            source = [*index[: self.axis], 0 if extent == 1 else position, *index[self.axis + 1 :]]
+            source = with_item(index, self.axis, 0 if extent == 1 else position)
             cases.append((as_scalar(position) < extent, buffer.load(source, inside(position, extent))))
             start = start + extent
         return map_kernel(inputs, index, first_that_holds(cases))

@@ -13,12 +13,12 @@ import numpy as np
 from workbench.analysis.machine import Machine
 from workbench.backends.calling import Signature
 from workbench.errors import InputError, ModelError
+from workbench.files import PathLike, as_path, replacing
 from workbench.history import History
 from workbench.ir import DType, verify
 from workbench.ir.arrays import as_bytes
 from workbench.saving.decoding import Decoder, Lost
 from workbench.saving.encoding import Encoder
-from workbench.saving.files import PathLike, as_path, replacing
 from workbench.transforms import Transform
 from workbench.tuning.optimizing import Step
 

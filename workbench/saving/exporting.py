@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from workbench.analysis.machine import Setting
 from workbench.errors import ModelError
+from workbench.files import PathLike, as_path, replacing
 from workbench.history import Version
 from workbench.ir import ROW_MAJOR, Graph
 from workbench.ir.integers import evaluate
-from workbench.saving.files import PathLike, as_path, replacing
 from workbench.saving.recipes import replay
 from workbench.transforms import FoldConstantSums, JoinTaps, Keeps, StackProducts, Transform, Winograd
 from workbench.transforms.base import all_ours

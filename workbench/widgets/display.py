@@ -7,7 +7,7 @@ from typing import Any
 from workbench.analysis.cost import Cost
 from workbench.analysis.diff import Diff
 from workbench.backends.profile import Profile
-from workbench.saving.files import replacing
+from workbench.files import replacing
 from workbench.transforms.suggestions import Suggestion
 from workbench.widgets import plots
 from workbench.widgets.changes import changes_of

@@ -210,3 +210,18 @@ def test_the_hub_offline(monkeypatch):
         load("hf://some/repo/model.onnx")
     with pytest.raises(wb.WorkbenchError, match="should have the form"):
         load("hf://model.onnx")
+
+
+def test_a_name_that_is_not_text():
+    data = onnx_model("g (float[2] x) => (float[2] QQ) { QQ = Relu(x) }").SerializeToString()
+    with pytest.raises(wb.WorkbenchError, match="not UTF-8"):
+        wb.load(data.replace(b"QQ", b"\xff\xfe"), machine=MACHINE)
+
+
+def test_a_path_that_starts_with_a_tilde_or_holds_a_null(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = onnx_model("g (float[2] x) => (float[2] y) { y = Relu(x) }")
+    wb.load(model, machine=MACHINE).export("~draft.onnx")
+    assert (tmp_path / "~draft.onnx").is_file() and wb.load("~draft.onnx", machine=MACHINE).graph.outputs == ("y",)
+    with pytest.raises(wb.WorkbenchError, match="path of a file"):
+        wb.load("a\0b")

@@ -41,3 +41,4 @@ def test_the_backend_runs_a_node_in_the_opset_that_is_asked_for():
     node, x = onnx.helper.make_node("Softmax", ["x"], ["y"]), np.zeros((1, 2, 4), np.float32)
     assert (onnx_backend.run_node(node, [x], target="reference").y == 1 / 4).all()
     assert (onnx_backend.run_node(node, [x], target="reference", opset_version=11).y == 1 / 8).all()
+    assert onnx_backend.run_node(node, x, target="reference").y.shape == x.shape

@@ -1,6 +1,6 @@
 """Between ONNX's declared types and ours."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
 import numpy as np
@@ -14,6 +14,8 @@ from workbench.ir.regions import DYNAMIC
 
 # Some exporters call every unknown extent by one of these, without meaning that they are equal.
 _NAMELESS = ("", "?", "None", "-1")
+# A whole number does for a float.
+_WHOLE_FORMS = {"FLOAT": "INT", "FLOATS": "INTS"}
 
 
 def dtype_of(element_type: int) -> DType:
@@ -62,11 +64,11 @@ def schema_of(node: onnx.NodeProto, opsets: Mapping[str, int]) -> onnx.defs.OpSc
 
 
 @cache
-def _form(schema: onnx.defs.OpSchema) -> tuple[frozenset[str], list[tuple[int, str]]]:
-    """Its attributes, and its required inputs."""
+def _form(schema: onnx.defs.OpSchema) -> tuple[dict[str, str], list[tuple[int, str]]]:
+    """The kind of each attribute, and its required inputs."""
     single = onnx.defs.OpSchema.FormalParameterOption.Single
     required = [(place, each.name) for place, each in enumerate(schema.inputs) if each.option == single]
-    return frozenset(schema.attributes), required
+    return {name: each.type.name for name, each in schema.attributes.items()}, required  # type: ignore[attr-defined]
 
 
 def check_node(node: onnx.NodeProto, opsets: Mapping[str, int]) -> None:
@@ -77,9 +79,28 @@ def check_node(node: onnx.NodeProto, opsets: Mapping[str, int]) -> None:
     for attribute in node.attribute:
         if attribute.name not in attributes:
             raise ModelError(f"in opset {opsets[domain_of(node)]} it has no attribute {attribute.name!r}")
+        wanted, found = attributes[attribute.name], onnx.AttributeProto.AttributeType.Name(attribute.type)
+        if found not in (wanted, _WHOLE_FORMS.get(wanted)):
+            raise ModelError(f"its attribute {attribute.name!r} must be of the kind {wanted}, not {found}")
     for place, name in required:
         if not any(node.input[place : place + 1]):
             raise ModelError(f"its input {name} is missing")
+
+
+@cache
+def accepts(schema: onnx.defs.OpSchema, position: int, dtype: DType) -> bool:
+    """Whether the input at this position may be a tensor of `dtype`."""
+    name = onnx.TensorProto.DataType.Name(helper.np_dtype_to_tensor_dtype(dtype)).lower()
+    return any(f"tensor({name})" in formal.types for formal in schema.inputs[position:][:1] or schema.inputs[-1:])
+
+
+def check_element_types(node: onnx.NodeProto, opsets: Mapping[str, int], dtypes: Sequence[DType | None]) -> None:
+    """Refuse a type that has no meaning for the operator. One that only a later opset admits has, so it passes."""
+    newest = {domain_of(node): onnx.defs.onnx_opset_version()}
+    schemas = [schema for versions in (opsets, newest) if (schema := schema_of(node, versions))]
+    for position, (name, dtype) in enumerate(zip(node.input, dtypes, strict=True)):
+        if schemas and dtype is not None and not any(accepts(schema, position, dtype) for schema in schemas):
+            raise ModelError(f"its input {name!r} cannot hold {'string' if dtype.kind == 'O' else dtype} values")
 
 
 def inferred_types(

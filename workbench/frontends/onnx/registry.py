@@ -1,8 +1,9 @@
 """Which function lowers which ONNX operator.
 
 A lowering takes the node's inputs as positional tensors (None for an omitted one) and its attributes as keywords.
-It may also ask for `graph` (the builder), `output_count`, `site` (a `scope.Site`, to lower subgraphs), or `trip`
-(a number that differs on each trip of the loops around the node; None outside any).
+It may also ask for `graph` (the builder), `output_count`, `wants_more` (whether any output but the first has a name),
+`site` (a `scope.Site`, to lower subgraphs), or `trip` (a number that differs on each trip of the loops around the
+node; None outside any).
 """
 
 import inspect

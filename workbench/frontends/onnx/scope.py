@@ -15,7 +15,7 @@ from workbench.frontends.onnx.control.deferred import Deferred, NeedsInputs
 from workbench.frontends.onnx.control.extents import with_computed_extents
 from workbench.frontends.onnx.control.opaque import Interpreted, SourceOperator
 from workbench.frontends.onnx.control.strings import makes_strings
-from workbench.frontends.onnx.declared import check_node, inferred_types, onnx_type, our_type
+from workbench.frontends.onnx.declared import check_element_types, check_node, inferred_types, onnx_type, our_type
 from workbench.frontends.onnx.functions import called, is_defined, standard_body
 from workbench.frontends.onnx.names import node_name, origin_of
 from workbench.frontends.onnx.registry import Lowering, NeedsValue, find_lowering, require_tensors
@@ -148,10 +148,10 @@ class Site:
         if lowering is None and not is_defined(node, scope.opsets, {}):
             return self._defer(ModelError("nothing defines this operator"))
         check_node(node, scope.opsets)
+        dtypes = [each.dtype if each and each.type != DYNAMIC else None for each in self.inputs]
+        check_element_types(node, scope.opsets, dtypes)
         if makes_strings(node):
             return self.interpret(node, self.inputs)
-        if node.op_type == "Identity" and not domain_of(node):
-            return self.inputs
         try:
             if lowering is None or "site" not in lowering.signature.parameters:
                 require_tensors(self.inputs)
@@ -169,7 +169,13 @@ class Site:
         node, refusal = self.node, ""
         if lowering is not None:
             keywords = self.scope.model.attributes(node)
-            offered = {"graph": self.graph, "output_count": len(node.output), "site": self, "trip": self.read.get(TRIP)}
+            offered = {
+                "graph": self.graph,
+                "output_count": len(node.output),
+                "wants_more": any(node.output[1:]),
+                "site": self,
+                "trip": self.read.get(TRIP),
+            }
             keywords |= {name: value for name, value in offered.items() if name in lowering.signature.parameters}
             if not (refusal := lowering.refusal(self.inputs, keywords)):
                 try:

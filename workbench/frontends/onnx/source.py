@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
 from workbench.errors import ModelError
+from workbench.files import as_path
 from workbench.frontends.onnx.structure import Functions, all_nodes, function_key, functions_of, subgraphs_of
 from workbench.ir import Stored
 
@@ -119,7 +120,8 @@ class Model:
         try:
             if tensor.data_location != onnx.TensorProto.EXTERNAL:
                 return numpy_helper.to_array(tensor)
-            data, dtype = self._external_bytes(tensor), np.dtype(helper.tensor_dtype_to_np_dtype(tensor.data_type))
+            dtype = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.data_type))
+            data = self._external_bytes(tensor, dtype.itemsize)
             if dtype.kind in "fiub":
                 return data.view(dtype).reshape(tuple(tensor.dims))
             # Narrow types may be packed several to a byte, which onnx knows how to undo.
@@ -129,7 +131,7 @@ class Model:
         except (ValueError, TypeError, KeyError) as error:
             raise ModelError(f"the tensor {tensor.name!r} is damaged: {error}") from error
 
-    def _external_bytes(self, tensor: onnx.TensorProto) -> np.ndarray:
+    def _external_bytes(self, tensor: onnx.TensorProto, itemsize: int) -> np.ndarray:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = PurePosixPath(entries.get("location", "").replace("\\", "/"))
         stored = f"the tensor {tensor.name!r} is stored in {str(location)!r}"
@@ -140,9 +142,8 @@ class Model:
         path = self.locate(location)
         if not path.is_file():
             raise ModelError(f"{stored}, which is missing: there is no file {path}")
-        itemsize = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.data_type)).itemsize
         offset = int(entries.get("offset", 0))
-        length = int(entries.get("length", np.prod(tensor.dims, dtype=object) * itemsize))
+        length = int(entries.get("length", math.prod(tensor.dims) * itemsize))
         if min(offset, length) < 0 or offset + length > path.stat().st_size:
             raise ModelError(
                 f"{stored} at bytes {offset} to {offset + length}, but that file has {path.stat().st_size}"
@@ -191,5 +192,5 @@ def read_model(source: Source) -> Model:
         repository, file = "/".join(parts[:2]), PurePosixPath(parts[2])
         model = _read_file(hub_file(repository, str(file)), lambda side: hub_file(repository, str(file.parent / side)))
         return Model(model.proto, parts[1], model.locate)
-    path = Path(source).expanduser()
+    path = as_path(source)
     return _read_file(path, lambda side: _beside(path, side))

@@ -75,6 +75,15 @@ def _changed_since(node: onnx.NodeProto, opset: int) -> bool:
     return known and onnx.defs.get_schema(node.op_type, OLDEST_OPSET).since_version > opset
 
 
+def _names(graph: onnx.GraphProto) -> Iterator[str | bytes]:
+    """Protobuf gives bytes for one that is not UTF-8."""
+    for info in (*graph.input, *graph.output):
+        yield from (info.name, *(dim.dim_param for dim in info.type.tensor_type.shape.dim))
+    yield from (tensor.name for tensor in graph.initializer)
+    for node in graph.node:
+        yield from (node.name, node.op_type, node.domain, *node.output)
+
+
 def check_model(model: onnx.ModelProto, name: str) -> None:
     """Refuse what is no model, or is past a limit, before any work is spent on it."""
     opsets, functions = opsets_of(model), functions_of(model)
@@ -82,6 +91,8 @@ def check_model(model: onnx.ModelProto, name: str) -> None:
         raise ModelError(f"{name} has no outputs; it may be cut short, or not be an ONNX model")
     if not opsets:
         raise ModelError(f"{name} names no opset; it may be cut short")
+    if garbled := next((each for each in _names(model.graph) if isinstance(each, bytes)), None):
+        raise ModelError(f"{name} is damaged: the name {garbled!r} is not UTF-8")
     if (opset := opsets.get("", OLDEST_OPSET)) > onnx.defs.onnx_opset_version():
         raise ModelError(f"opset {opset} is newer than {onnx.defs.onnx_opset_version()}, the last that onnx knows")
     if opset < OLDEST_OPSET and any(_changed_since(node, opset) for node in all_nodes(model.graph.node)):

@@ -147,3 +147,19 @@ def test_a_loop_of_no_trips_keeps_the_type_of_a_stack_whose_rank_is_open(declare
         feed = {"trips": np.array(trips), "x": np.arange(6), "shape": np.array([2, 3])}
         found, expected = program(feed)["y"], run_onnxruntime(model, feed)["y"]
         assert found.dtype == expected.dtype and found.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "If(c) <then_branch = a () => (float r) { r = Neg(x) }, else_branch = b () => (float r) { r = Abs(x) }>",
+        'Loop("", c, x) <body = b (int64 i, bool on, float v) => (bool go, float r) { go = Not(on) r = Neg(v) }>',
+    ],
+)
+def test_a_condition_of_open_rank_must_be_one_value(node):
+    model = onnx_model(f"g (bool[] c, float x) => (float y) {{ y = {node} }}")
+    model.graph.input[0].type.tensor_type.ClearField("shape")
+    program = wb.load(model, machine=MACHINE).compile("reference")
+    assert program({"c": [True], "x": 2})["y"] == -2
+    with pytest.raises(wb.WorkbenchError, match="condition must be one boolean"):
+        program({"c": [True, False], "x": 2})

@@ -1,8 +1,12 @@
+import math
+from fractions import Fraction
+
 import numpy as np
 import pytest
-from single_node import Fed, fed
+from single_node import Fed, fed, node_model
 
-from support import normal
+import workbench as wb
+from support import MACHINE, assert_same, normal, run_onnxruntime
 
 REDUCTIONS = ["Sum", "Mean", "Prod", "Min", "Max", "L1", "L2", "SumSquare", "LogSum", "LogSumExp"]
 
@@ -55,3 +59,18 @@ def test_batch_normalization(check):
 def test_losses(check):
     labels = Fed(np.int64([[0, 3, -100, 1], [2, -100, 4, 4]]))
     check("SoftmaxCrossEntropyLoss", fed(2, 5, 4), labels, Fed(abs(normal(5))), ignore_index=-100, outputs=2, opset=13)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64, np.uint64])
+def test_the_mean_of_integers_whose_sum_overflows(check, dtype):
+    least, most = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    rows = [[most, most - 1, most - 3], [least, least + 1, least + 3], [least, most, 0], [1, 2, 4]]
+    exact = np.array([math.trunc(Fraction(sum(row), 3)) for row in rows], dtype)
+    check("ReduceMean", Fed(np.array(rows, dtype)), [1], keepdims=0, expected=[exact], rtol=0, atol=0)
+
+
+def test_outputs_without_names_do_not_put_an_old_batch_norm_in_training_mode():
+    model, feed = node_model("BatchNormalization", fed(2, 3, 2), *[np.ones(3, np.float32)] * 4, opset=9)
+    expected = run_onnxruntime(model, feed)
+    model.graph.node[0].output.extend([""] * 4)
+    assert_same(wb.load(model, machine=MACHINE).compile("reference")(feed), expected)

@@ -8,6 +8,7 @@ import workbench as wb
 from support import normal
 
 IMAGE = fed(2, 3, 4, 5)
+WORDS = Fed(np.array(["a"], object))
 
 
 @pytest.mark.parametrize("symbolic", [False, True])
@@ -28,6 +29,25 @@ IMAGE = fed(2, 3, 4, 5)
         ("GridSample", [IMAGE, fed(2, 3, 3, 3)], {}, "its grid"),
         ("QuantizeLinear", [IMAGE, normal(2)], {}, "scale or zero point"),
         ("ScatterND", [IMAGE, np.int64([[0]]), fed(1, 3, 4, 4)], {}, "updates"),
+        ("Sqrt", [Fed([4])], {}, "'x0' cannot hold int64"),
+        ("And", [fed(2), fed(2)], {}, "'x0' cannot hold float32"),
+        ("Gather", [fed(3), np.float32([1.7])], {}, "'x1' cannot hold float32"),
+        ("Add", [WORDS, WORDS], {}, "cannot hold string"),
+        ("ReduceSum", [IMAGE], {"keepdims": "0"}, "'keepdims' must be of the kind INT, not STRING"),
+        ("StringNormalizer", [WORDS], {"case_change_action": "upper"}, "case_change_action is 'upper'"),
+        ("Unsqueeze", [fed(2), [0, -3]], {}, "repeat"),
+        ("Slice", [fed(6), [1, 2], [5, 4], [0, -1]], {}, "repeat"),
+        ("Slice", [fed(6), Fed([1, 2]), [5, 4], [0, -1]], {}, "repeat"),
+        ("Pad", [fed(3), [1, 2, 1, 2], None, [0, 0]], {}, "repeat"),
+        ("Split", [fed(6)], {"num_outputs": 3, "outputs": 2}, "3 parts, but has 2 outputs"),
+        ("Split", [fed(6), [2, 2, 2]], {"outputs": 2}, "3 parts, but has 2 outputs"),
+        ("GRU", [fed(3, 1, 2), normal(1, 8, 2), normal(1, 8, 2)], {"hidden_size": 2}, "its W"),
+        ("RNN", [fed(3, 1, 2), normal(2, 2, 2), normal(2, 2, 2)], {"hidden_size": 2}, "its W"),
+        ("RNN", [fed(3, 1, 2), normal(1, 2, 2), normal(1, 2, 2)], {"direction": "back"}, "direction is 'back'"),
+        ("NonMaxSuppression", [fed(1, 3, 5), fed(1, 1, 3), [2]], {}, "its boxes"),
+        ("InstanceNormalization", [fed(1, 3, 4), normal(3, 4), normal(3, 4)], {}, "its scale"),
+        ("BatchNormalization", [IMAGE, *[np.ones(3, np.float32)] * 4], {"outputs": 3}, "first 1 of 3 outputs"),
+        ("Resize", [IMAGE, None, np.float32([1, 1, 2, 2]), [2, 3, 4, 4]], {}, "both scales and sizes"),
         ("Gemm", [fed(2, 3), fed(3, 1), fed(2, 4)], {}, "with C added"),
         (
             "DequantizePacked",
@@ -49,6 +69,8 @@ def test_malformed_nodes(op, inputs, attributes, message, symbolic):
         ("ScatterND", [fed(3, 2), Fed([[-4]]), fed(1, 2)], {}),
         ("NegativeLogLikelihoodLoss", [fed(2, 3), Fed([0, 3])], {}),
         ("ReverseSequence", [fed(3, 2), Fed([1, 4])], {}),
+        ("ReverseSequence", [fed(3, 2), Fed([1, -1])], {}),
+        ("RNN", [fed(3, 1, 2), normal(1, 2, 2), normal(1, 2, 2), None, Fed(np.int32([4]))], {"hidden_size": 2}),
         ("RoiAlign", [IMAGE, Fed(np.float32([[0, 0, 2, 2]])), Fed([2])], {}),
         ("TensorScatter", [fed(1, 4, 2), fed(1, 2, 2), Fed([3])], {"opset": 24}),
         ("GroupedMatMul", [fed(1, 2), fed(3, 2, 2), Fed([[3]])], {"opset": 29}),

@@ -9,6 +9,7 @@ import numpy as np
 
 from workbench.errors import InputError, ModelError
 from workbench.frontends.onnx.control.opaque import INTERPRETERS, SourceOperator
+from workbench.frontends.onnx.declared import check_element_types
 from workbench.frontends.onnx.functions import is_defined
 from workbench.frontends.onnx.structure import all_nodes, domain_of, functions_of, opsets_of, subgraphs_of
 from workbench.ir import Constant, Graph, Stored, TensorType
@@ -49,7 +50,7 @@ class Reimported(SourceOperator):
         return set()
 
     def run(self, driver: Driver, operands: Sequence[Any]) -> Sequence[Any]:
-        values = dict(zip((each.name for each in self.proto.graph.input), operands, strict=True))
+        values = self.by_name(operands)
         graph = self._graph_for(values)
         return driver.call(graph, [values[name] for name in graph.inputs])
 
@@ -99,6 +100,7 @@ class Deferred(Reimported):
             return super().run(driver, operands)
         if self.label in INTERPRETERS:
             return self.interpret(operands)
+        self._check_takes_strings(operands)
         # Any other operator only moves or compares strings, so it can work on their places in a sorted table.
         # The empty string comes first, because it is what such operators pad with.
         table = np.array(sorted({""}.union(*(each.flat for each in operands if _is_strings(each)))), object)
@@ -107,3 +109,11 @@ class Deferred(Reimported):
             table[each.ravel()].reshape(each.shape) if each.dtype == _CODE else each
             for each in super().run(driver, coded)
         ]
+
+    def _check_takes_strings(self, operands: Sequence[Any]) -> None:
+        values = self.by_name(operands)
+        dtypes = [values[name].dtype if _is_strings(values.get(name)) else None for name in self.node.input]
+        try:
+            check_element_types(self.node, opsets_of(self.proto), dtypes)
+        except ModelError as error:
+            raise InputError(f"{self.label}: {error}") from None

@@ -5,13 +5,14 @@ from typing import Any
 
 import onnx
 
-from workbench.frontends.onnx.registry import NeedsValue, integers_in
+from workbench.frontends.onnx.operators.checks import distinct_axes
+from workbench.frontends.onnx.registry import NeedsValue
+from workbench.frontends.onnx.structure import domain_of
 from workbench.ir import Int, Scalar
 from workbench.ir.integers import product
 from workbench.ir.scalar import apply, as_scalar, select
 from workbench.ir.types import FLOAT64, INT64, is_float
 from workbench.ops import Gather, Iota, Tensor, concat, pointwise, primitive, where
-from workbench.ops.broadcasting import normalize_axis
 from workbench.ops.control import computed_extents, size_tensor
 from workbench.ops.elements import partly_known_integers
 
@@ -93,8 +94,7 @@ def _slice(
 ) -> Tensor:
     graph, count = x.graph, len(_elements(starts))
     bounds = [starts, ends, steps or Tensor.constant(graph, [1] * count, INT64)]
-    for place, axis in enumerate(range(count) if axes is None else integers_in(axes)):
-        axis = normalize_axis(axis, x.rank)
+    for place, axis in enumerate(distinct_axes(range(count) if axes is None else axes, x.rank)):
         start, end, step = (each.cast(INT64).slice({0: (place, place + 1, 1)}) for each in bounds)
         if isinstance(_elements(step)[0], int) and None not in _elements(start) + _elements(end):
             x = lower(x, start, end, Tensor.constant(graph, [axis], INT64), step)
@@ -131,7 +131,7 @@ def with_computed_extents(
     node: onnx.NodeProto, need: NeedsValue, lower: Lower, inputs: Sequence[Any], attributes: dict[str, Any]
 ) -> Any:
     """Lower a node whose lowering met data. If there is no way to, raise `NeedsValue` again."""
-    if node.op_type not in _RULES or node.domain not in ("", "ai.onnx"):
+    if node.op_type not in _RULES or domain_of(node):
         raise need
     try:
         return _RULES[node.op_type](lower, *inputs, **attributes)

@@ -58,8 +58,11 @@ class SourceOperator(DriverOperator):
     def _attributes(self) -> dict[str, Any]:
         return Model(self.proto, self.label).attributes(self.node)
 
+    def by_name(self, operands: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip((each.name for each in self.proto.graph.input), operands, strict=True))
+
     def interpret(self, operands: Sequence[Any]) -> list[Any]:
-        values = dict(zip((each.name for each in self.proto.graph.input), operands, strict=True))
+        values = self.by_name(operands)
         try:
             returned = INTERPRETERS[self.label](*map(values.get, self.node.input), **self._attributes)
         except (ValueError, TypeError, IndexError, AttributeError, OverflowError) as error:

@@ -7,10 +7,10 @@ from typing import Any
 
 from workbench.errors import ModelError
 from workbench.frontends.onnx.control.flow import flipped
+from workbench.frontends.onnx.operators.checks import checked_count, one_of, require_rank, require_shape
 from workbench.frontends.onnx.registry import find_lowering, lowers
 from workbench.ir.scalar import const
-from workbench.ir.types import INT64
-from workbench.ops import Fill, Gather, Tensor, concat, primitive, where
+from workbench.ops import Fill, Gather, Tensor, concat, pointwise, primitive, where
 from workbench.ops.control import Body, Trip, loop, size_tensor
 
 type Activation = Callable[[Tensor], Tensor]
@@ -26,6 +26,7 @@ _NO_LONGER_OPERATORS: dict[str, Callable[..., Tensor]] = {
     "ScaledTanh": lambda x, alpha=1.0, beta=1.0: alpha * primitive("tanh", beta * x),
 }
 _OPSET_OF_ACTIVATIONS = 22
+_BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}  # for each pass
 
 
 def _activation(name: str, numbers: dict[str, Iterator[float]]) -> Activation:
@@ -64,6 +65,7 @@ class Cell:
 
 def _recurrent(
     advance: Callable[..., list[Tensor]],
+    gates: int,
     default_activations: Sequence[str],
     inputs: tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None],
     initial: Sequence[Tensor | None],
@@ -77,10 +79,23 @@ def _recurrent(
     activation_beta: Sequence[float] = (),
 ) -> list[Tensor]:
     x, w, r, b, lengths, peepholes = inputs
+    require_rank(x, "input", 3, 3)
+    require_rank(r, "R", 3, 3)
+    one_of("direction", direction, _BACKWARDS)
     if layout:
         x, initial = x.transpose([1, 0, 2]), [each and each.transpose([1, 0, 2]) for each in initial]
-    directions = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
-    graph, (steps, batch, _), width, hidden = x.graph, x.shape, r.shape[1], r.shape[2]
+    graph, (steps, batch, features), directions = x.graph, x.shape, _BACKWARDS[direction]
+    hidden = r.shape[2] if hidden_size is None else hidden_size
+    width = gates * hidden
+    require_shape(w, "W", [len(directions), width, features])
+    require_shape(r, "R", [len(directions), width, hidden])
+    require_shape(b, "B", [len(directions), 2 * width])
+    require_shape(peepholes, "P", [len(directions), 3 * hidden])
+    require_shape(lengths, "sequence_lens", [batch])
+    for each in initial:
+        require_shape(each, "initial state", [len(directions), None, hidden])
+    if lengths is not None:
+        lengths = pointwise("lengths", lambda length: checked_count(length, steps), lengths)
     names = [each.decode() if isinstance(each, bytes) else each for each in activations]
     numbers = {"alpha": iter(activation_alpha), "beta": iter(activation_beta)}
     functions = [_activation(name, numbers) for name in names or [*default_activations] * len(directions)]
@@ -107,7 +122,7 @@ def _recurrent(
             new = advance(cell, *state)
             if lengths is None:
                 return Trip(new, new[:1])
-            live = (time < body.capture(lengths).cast(INT64)).unsqueeze([1])
+            live = (time < body.capture(lengths)).unsqueeze([1])
             return Trip([where(live, *pair) for pair in zip(new, state, strict=True)], [where(live, new[0], 0)])
 
         zeros = Fill(const(0, x.dtype), (batch, hidden))
@@ -133,7 +148,7 @@ def rnn(
     def advance(cell: Cell, h: Tensor) -> list[Tensor]:
         return [cell.activate(0, cell.projected + cell.recur(h, 0))]
 
-    return _recurrent(advance, ["Tanh"], (x, w, r, b, lengths, None), [initial_h], **attributes)
+    return _recurrent(advance, 1, ["Tanh"], (x, w, r, b, lengths, None), [initial_h], **attributes)
 
 
 @lowers("GRU")
@@ -155,7 +170,7 @@ def gru(
         candidate = cell.activate(1, cell.gates(cell.projected, 2) + remembered)
         return [(1 - update) * candidate + update * h]
 
-    return _recurrent(advance, ["Sigmoid", "Tanh"], (x, w, r, b, lengths, None), [initial_h], **attributes)
+    return _recurrent(advance, 3, ["Sigmoid", "Tanh"], (x, w, r, b, lengths, None), [initial_h], **attributes)
 
 
 @lowers("LSTM")
@@ -185,4 +200,4 @@ def lstm(
         return [gate(1, memory) * cell.activations[2](memory), memory]
 
     inputs = (x, w, r, b, lengths, peepholes)
-    return _recurrent(advance, ["Sigmoid", "Tanh", "Tanh"], inputs, [initial_h, initial_c], **attributes)
+    return _recurrent(advance, 4, ["Sigmoid", "Tanh", "Tanh"], inputs, [initial_h, initial_c], **attributes)

@@ -2,6 +2,7 @@
 
 import math
 
+from workbench.frontends.onnx.operators.checks import require_shape
 from workbench.frontends.onnx.registry import lowers
 from workbench.ir import Scalar
 from workbench.ir.integers import product
@@ -57,9 +58,14 @@ def nonzero(x: Tensor) -> Tensor:
     return concat([each.unsqueeze([0]) for each in _coordinates(positions, x)], 0)
 
 
+def _flat_unless_along(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
+    return (x.reshape([x.type.size]), 0) if axis is None else (x, normalize_axis(axis, x.rank))
+
+
 @lowers("Compress")
 def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
-    source, along = (x.reshape([x.type.size]), 0) if axis is None else (x, normalize_axis(axis, x.rank))
+    require_shape(condition, "condition", [None])
+    source, along = _flat_unless_along(x, axis)
     return _take(source, positions_of(condition.slice({0: (0, source.shape[along], 1)})), along)
 
 
@@ -79,7 +85,7 @@ def _row_order(rows: Tensor) -> Tensor:
 
 @lowers("Unique")
 def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Tensor]:
-    source, along = (x.reshape([x.type.size]), 0) if axis is None else (x, normalize_axis(axis, x.rank))
+    source, along = _flat_unless_along(x, axis)
     others = [d for d in range(source.rank) if d != along]
     rows = source.transpose([along, *others]).reshape([source.shape[along], product(source.shape[d] for d in others)])
     order, number = _row_order(rows), _numbering(rows)
@@ -129,6 +135,8 @@ def non_max_suppression(
     center_point_box: int = 0,
 ) -> Tensor:
     """Each trip takes the best box that is left in every class of every image."""
+    require_shape(boxes, "boxes", [None, None, 4])
+    require_shape(scores, "scores", [boxes.shape[0], None, boxes.shape[1]])
     graph, count = scores.graph, scores.shape[2]
     sides = _box_sides(boxes, center_point_box)
     limit = (iou_threshold or Tensor.constant(graph, 0, boxes.dtype)).reshape([]).cast(boxes.dtype)

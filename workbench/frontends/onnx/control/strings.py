@@ -9,6 +9,7 @@ import onnx
 
 from workbench.frontends.onnx.control.opaque import interprets
 from workbench.frontends.onnx.declared import dtype_of
+from workbench.frontends.onnx.operators.checks import one_of
 from workbench.ir import DType
 from workbench.ir.types import is_float
 
@@ -97,9 +98,10 @@ def string_normalizer(
     if x.shape[:-1] not in ((), (1,)):
         raise ValueError(f"it takes a shape of [C] or [1, C], not {list(x.shape)}")
     compared: Callable[[str], str] = str if is_case_sensitive else str.lower
-    changes: dict[str, Callable[[str], str]] = {"LOWER": str.lower, "UPPER": str.upper}
+    changes: dict[str, Callable[[str], str]] = {"LOWER": str.lower, "UPPER": str.upper, "NONE": str}
+    one_of("case_change_action", case_change_action, changes)
     dropped = set(map(compared, _texts(stopwords)))
-    kept = [changes.get(case_change_action, str)(word) for word in x.flat if compared(word) not in dropped]
+    kept = [changes[case_change_action](word) for word in x.flat if compared(word) not in dropped]
     return np.array(kept or [""], object).reshape(*x.shape[:-1], -1)
 
 
@@ -117,6 +119,7 @@ def tf_idf(
     pool_strings: Sequence[bytes] = (),
     weights: Sequence[float] = (),
 ) -> np.ndarray:
+    one_of("mode", mode, ("TF", "IDF", "TFIDF"))
     pool: list[Any] = [*pool_int64s, *_texts(pool_strings)]
     spans = enumerate(zip(ngram_counts, [*ngram_counts[1:], len(pool)], strict=True), 1)
     grams = [tuple(pool[at : at + size]) for size, (start, stop) in spans for at in range(start, stop, size)]

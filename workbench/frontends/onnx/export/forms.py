@@ -175,11 +175,8 @@ def _plain_arithmetic(x: Wire) -> None:
 @form(ops.Einsum, "subscripts")
 def _einsum(writer: Writer, op: ops.Einsum, kernel: Kernel, *operands: Wire) -> Wire:
     _plain_arithmetic(operands[0])
-    extents: dict[str, set[bool]] = {}
-    for letters, buffer in zip(op.operands, kernel.inputs, strict=True):
-        for letter, extent in zip(letters, buffer.shape, strict=True):
-            extents.setdefault(letter, set()).add(extent == 1)
-    stretched = {letter for letter, ones in extents.items() if len(ones) > 1}
+    extents = op.extents(kernel.inputs)
+    stretched = {letter for letter, found in extents.items() if 1 in found and set(found) != {1}}
     ranks = [buffer.rank for buffer in kernel.inputs]
     is_product = len(ranks) == 2 and min(ranks) and _pattern(op) == _pattern(ops.Einsum.matmul(*ranks))
     if is_product and stretched.isdisjoint(op.summed):

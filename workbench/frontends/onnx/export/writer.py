@@ -12,6 +12,7 @@ import onnx
 from onnx import helper
 
 from workbench.errors import WorkbenchError
+from workbench.frontends.onnx.declared import accepts
 from workbench.frontends.onnx.export.unfusing import Unfused
 from workbench.ir import Constant, DType, Graph, Int, Node, Stored, Symbol, TensorType
 from workbench.ir.integers import Call, is_nonnegative, substitute, terms_of
@@ -72,9 +73,8 @@ def element_type(dtype: DType) -> int:
 
 @cache
 def _accepts(op: str, opset: int, position: int, dtype: DType) -> bool:
-    formal = onnx.defs.get_schema(op, opset).inputs
-    name = onnx.TensorProto.DataType.Name(element_type(dtype)).lower()
-    return f"tensor({name})" in formal[min(position, len(formal) - 1)].types
+    element_type(dtype)  # refuses one that ONNX lacks
+    return accepts(onnx.defs.get_schema(op, opset), position, dtype)
 
 
 class Writer:

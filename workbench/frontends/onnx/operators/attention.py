@@ -5,6 +5,7 @@ import numpy as np
 from workbench.errors import ModelError
 from workbench.frontends.onnx.operators.checks import one_of, require, require_rank, require_shape
 from workbench.frontends.onnx.operators.precision import dtype_of, is_narrow_float, widened
+from workbench.frontends.onnx.operators.rearranging import repeated
 from workbench.frontends.onnx.registry import lowers
 from workbench.ir import Buffer, DType, Int, Scalar, Shape
 from workbench.ir.scalar import all_of, apply, as_scalar, const, inside, select
@@ -34,8 +35,7 @@ def _share_heads(x: Tensor, heads: Int) -> Tensor:
         return x
     run = heads // x.shape[1]
     require(x, run * x.shape[1], "==", heads, f"{heads} query heads cannot share the heads of {x.type}")
-    shape = with_item(x.shape, 1, heads)
-    return tabulate("repeat", shape, lambda index, source: source[with_item(index, 1, index[1] // run)], x)
+    return repeated(x, 1, run, heads)
 
 
 def _bias(

@@ -3,8 +3,12 @@
 from collections.abc import Collection, Sequence
 
 from workbench.errors import ModelError
-from workbench.ir import Int, Requirement
+from workbench.frontends.onnx.registry import integers_in
+from workbench.ir import Int, Requirement, Scalar
+from workbench.ir.scalar import checked, select
+from workbench.ir.types import INT64
 from workbench.ops import Tensor
+from workbench.ops.broadcasting import normalize_axis
 
 
 def one_of(attribute: str, value: object, allowed: Collection[object]) -> None:
@@ -32,6 +36,20 @@ def require_shape(x: Tensor | None, role: str, shape: Sequence[Int | None]) -> N
     for found, wanted in zip(x.shape, shape, strict=True):
         if wanted is not None:
             require(x, found, "==", wanted, f"its {role} is {x.type}, but must have the shape [{shown}]")
+
+
+def distinct_axes(axes: Tensor | Sequence[Int] | None, rank: int) -> list[int]:
+    """In their own order, counted from the start. None means all."""
+    given = integers_in(range(rank) if axes is None else axes)
+    if len(set(found := [normalize_axis(axis, rank) for axis in given])) < len(found):
+        raise ModelError(f"its axes {given} repeat")
+    return found
+
+
+def checked_count(count: Scalar, most: Int) -> Scalar:
+    """As int64. Outside `[0, most]` it is an error at run time: unlike an index, it never counts from the end."""
+    count = count.cast(INT64)
+    return checked(select(count < 0, count - most - 1, count), most + 1)
 
 
 def only[Number: Int](values: Sequence[Number], role: str) -> Number:

@@ -13,8 +13,9 @@ from workbench.ir import Buffer, GraphBuilder, Int, Scalar
 from workbench.ir.integers import ceil_div, maximum
 from workbench.ir.scalar import as_scalar, const, select
 from workbench.ir.types import INT64, is_float
-from workbench.ops import Fill, Iota, SizeTable, Tensor, pointwise, tabulate
+from workbench.ops import Fill, Iota, Tensor, pointwise, tabulate
 from workbench.ops.broadcasting import normalize_axis
+from workbench.ops.control import size_tensor
 from workbench.ops.elements import known_array, known_integers
 
 
@@ -27,7 +28,6 @@ def constant(
     value_floats: Sequence[float] | None = None,
     value_int: int | None = None,
     value_ints: Sequence[int] | None = None,
-    sparse_value: np.ndarray | None = None,
 ) -> Tensor:
     forms = [
         (value, None),
@@ -35,7 +35,6 @@ def constant(
         (value_floats, np.float32),
         (value_int, np.int64),
         (value_ints, np.int64),
-        (sparse_value, None),
     ]
     for given, dtype in forms:
         if given is not None:
@@ -53,13 +52,12 @@ def constant_of_shape(shape: Tensor, *, value: np.ndarray | None = None) -> Tens
 
 @lowers("Shape")
 def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
-    extents = x.shape[start:end]
-    return Tensor.of(x.graph, SizeTable(extents, (len(extents),)))
+    return size_tensor(x.graph, x.shape[start:end])
 
 
 @lowers("Size")
 def size_of(x: Tensor) -> Tensor:
-    return Tensor.of(x.graph, SizeTable((x.type.size,), ()))
+    return size_tensor(x.graph, x.type.size)
 
 
 def _whole(tensor: Tensor) -> Int | None:

@@ -39,7 +39,8 @@ lowers("Where")(where)
 
 
 @lowers("Identity")
-def identity(x: Tensor) -> Tensor:
+def identity(x: Tensor, *, site: object) -> Tensor:
+    """Asking for the site lets sequences and strings through too."""
     return x
 
 

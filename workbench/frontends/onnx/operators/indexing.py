@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from workbench.frontends.onnx.operators.checks import one_of, require, require_rank, require_shape
+from workbench.frontends.onnx.operators.checks import checked_count, one_of, require, require_rank, require_shape
 from workbench.frontends.onnx.operators.precision import widen
 from workbench.frontends.onnx.registry import lowers
 from workbench.ir import Buffer, Int, Operator, Scalar
-from workbench.ir.scalar import as_scalar, checked, const, select
+from workbench.ir.scalar import as_scalar, const, select
 from workbench.ir.types import INT64, is_float
 from workbench.ops import (
     Fill,
@@ -84,7 +84,7 @@ def tensor_scatter(
     def element(index: list[Int], old: Buffer, new: Buffer, first: Buffer | None) -> Scalar:
         start = as_scalar(0) if first is None else first[index[0]]
         if mode == "linear":
-            start = checked(select(start < 0, start - room - 1, start), room - length + 1)
+            start = checked_count(start, room - length)
         offset = (index[axis] - start) % room if mode == "circular" else index[axis] - start
         written = (offset >= 0) & (offset < length)
         return select(written, new.load(with_item(index, axis, offset), written), old[index])

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from workbench.frontends.onnx.operators.checks import one_of, require, require_rank
+from workbench.frontends.onnx.operators.checks import one_of, require, require_rank, require_shape
 from workbench.frontends.onnx.operators.elementwise import power
 from workbench.frontends.onnx.operators.precision import dtype_of, widen, widened
 from workbench.frontends.onnx.operators.reductions import from_axis_on
@@ -36,11 +37,11 @@ def layer_norm(
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-    output_count: int,
+    wants_more: bool,
 ) -> list[Tensor]:
     axes = from_axis_on(x, axis)
     results = [x.apply(Norm(axes, epsilon), scale, bias)]
-    if output_count > 1:
+    if wants_more:
         mean, variance = moments(widen(x), axes)
         results += [each.cast(dtype_of(stash_type)) for each in (mean, 1.0 / primitive("sqrt", variance + epsilon))]
     return results
@@ -52,7 +53,7 @@ def rms_norm(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5,
     return x.apply(norm, scale) if x.dtype == scale.dtype else x.apply(norm).cast(scale.dtype) * scale
 
 
-@lowers("BatchNormalization")
+@lowers("BatchNormalization", since=14)
 def batch_norm(
     x: Tensor,
     scale: Tensor,
@@ -64,12 +65,10 @@ def batch_norm(
     momentum: float = 0.9,
     training_mode: int = 0,
     spatial: int = 1,
-    output_count: int,
 ) -> list[Tensor]:
-    """Before opset 14, asking for the statistics is what selects training."""
     wide = widen(x)
     operands = [per_channel(each, wide) for each in (scale, bias, mean, variance)]
-    if not training_mode and output_count == 1:
+    if not training_mode:
         return [wide.apply(BatchNorm(epsilon), *operands).cast(x.dtype)]
     measured = moments(wide, [0, *range(2, x.rank)] if spatial else [0])
     running = [old * momentum + new * (1 - momentum) for old, new in zip(operands[2:], measured, strict=True)]
@@ -77,9 +76,17 @@ def batch_norm(
     return [wide.apply(BatchNorm(epsilon), *operands[:2], *measured).cast(x.dtype), *statistics]
 
 
+@lowers("BatchNormalization")
+def batch_norm_by_outputs(*inputs: Tensor, wants_more: bool, **attributes: Any) -> list[Tensor]:
+    """Before opset 14, asking for the statistics is what selects training."""
+    return batch_norm(*inputs, training_mode=wants_more, **attributes)
+
+
 @lowers("InstanceNormalization")
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
     require_rank(x, "input", 2)
+    require_shape(scale, "scale", x.shape[1:2])
+    require_shape(bias, "bias", x.shape[1:2])
     return x.apply(Norm(tuple(range(2, x.rank)), epsilon), per_channel(scale, x), per_channel(bias, x))
 
 

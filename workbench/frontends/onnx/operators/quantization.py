@@ -8,12 +8,13 @@ from workbench.frontends.onnx.operators.casts import UINT8, convert, saturated
 from workbench.frontends.onnx.operators.checks import require, require_shape
 from workbench.frontends.onnx.operators.convolution import conv
 from workbench.frontends.onnx.operators.precision import dtype_of, widen
+from workbench.frontends.onnx.operators.rearranging import repeated
 from workbench.frontends.onnx.registry import lowers
-from workbench.ir import Buffer, DType, Int, Scalar
+from workbench.ir import DType
 from workbench.ir.integers import ceil_div
 from workbench.ir.scalar import apply, select
 from workbench.ir.types import FLOAT32, INT32, is_float
-from workbench.ops import Tensor, pointwise, primitive, tabulate, with_item
+from workbench.ops import Tensor, pointwise, primitive, with_item
 from workbench.ops.broadcasting import normalize_axis
 from workbench.ops.elements import known_array
 
@@ -27,11 +28,7 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Ten
         require_shape(parameter, "scale or zero point", [x.shape[axis]])
         return parameter.reshape([x.shape[axis], *[1] * (x.rank - 1 - axis)])
     require_shape(parameter, "scale or zero point", with_item(x.shape, axis, ceil_div(x.shape[axis], block_size)))
-
-    def element(index: list[Int], blocks: Buffer) -> Scalar:
-        return blocks[with_item(index, axis, index[axis] // block_size)]
-
-    return tabulate("repeat", x.shape, element, parameter)
+    return repeated(parameter, axis, block_size, x.shape[axis])
 
 
 def _quantized(steps: Tensor, zero_point: Tensor | None, dtype: DType, saturate: int = 1) -> Tensor:
@@ -90,13 +87,8 @@ def dynamic_quantize(x: Tensor) -> list[Tensor]:
 
 def _by_row(parameter: Tensor) -> Tensor:
     """The left operand of a product has one parameter, or one a row."""
-    return (
-        parameter.reshape([])
-        if parameter.type.size == 1
-        else parameter.unsqueeze([1])
-        if parameter.rank == 1
-        else parameter
-    )
+    parameter = _by_column(parameter)
+    return parameter.unsqueeze([1]) if parameter.rank == 1 else parameter
 
 
 def _by_column(parameter: Tensor) -> Tensor:

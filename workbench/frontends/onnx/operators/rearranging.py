@@ -1,11 +1,20 @@
 """Operators that repeat, shuffle, mask or reverse elements."""
 
 from workbench.errors import ModelError
-from workbench.frontends.onnx.operators.checks import one_of, require, require_rank, require_shape
+from workbench.frontends.onnx.operators.checks import checked_count, one_of, require, require_rank, require_shape
 from workbench.frontends.onnx.registry import lowers, sizes_in
 from workbench.ir import Buffer, Int, Scalar
 from workbench.ir.scalar import as_scalar, checked, select
 from workbench.ops import Tensor, tabulate, with_item
+
+
+def repeated(x: Tensor, axis: int, times: Int, extent: Int) -> Tensor:
+    """Each element so many `times` in a row along one dimension, which then has `extent` elements."""
+
+    def element(index: list[Int], source: Buffer) -> Scalar:
+        return source[with_item(index, axis, index[axis] // times)]
+
+    return tabulate("repeat", with_item(x.shape, axis, extent), element, x)
 
 
 @lowers("Tile")
@@ -67,7 +76,7 @@ def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_ax
     require_shape(lengths, "lengths", [x.shape[batch_axis]])
 
     def element(index: list[Int], source: Buffer, valid: Buffer) -> Scalar:
-        length, time = valid[index[batch_axis]], index[time_axis]
+        length, time = checked_count(valid[index[batch_axis]], x.shape[time_axis]), index[time_axis]
         mirrored = select(length > time, length - 1 - time, time)
         return source[with_item(index, time_axis, checked(mirrored, x.shape[time_axis]))]
 

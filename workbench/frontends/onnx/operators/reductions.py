@@ -10,7 +10,8 @@ from workbench.frontends.onnx.operators.precision import as_real, widened
 from workbench.frontends.onnx.registry import integers_in, lowers, sizes_in
 from workbench.ir import Buffer, Int, Scalar
 from workbench.ir.integers import product
-from workbench.ir.scalar import select
+from workbench.ir.scalar import as_scalar, select
+from workbench.ir.types import INT64, is_float
 from workbench.ops import ArgReduce, Scan, Softmax, Sort, Tensor, pointwise, primitive, tabulate, with_item
 from workbench.ops.broadcasting import normalize_axes, normalize_axis
 
@@ -21,10 +22,24 @@ def _log_sum_exp(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
     return result if keepdims else result.squeeze(axes)
 
 
+def _whole_mean(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
+    """Rounded toward zero. The sum might overflow, so quotients and remainders by the count are summed apart."""
+    wide = x if x.dtype.itemsize == 8 else x.cast(INT64)
+    count = as_scalar(product(x.shape[axis] for axis in axes), wide.dtype)
+    quotients = pointwise("quotient", lambda v: v // count, wide).sum(axes, keepdims)
+    remainders = pointwise("remainder", lambda v: v % count, wide).sum(axes, keepdims)
+
+    def joined(whole: Scalar, rest: Scalar) -> Scalar:
+        floor = whole + rest // count
+        return floor + ((floor < 0) & (rest % count).ne(0)).cast(floor.dtype)
+
+    return pointwise("mean", joined, quotients, remainders)
+
+
 # Each takes a tensor, the axes and keepdims.
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "Sum": Tensor.sum,
-    "Mean": Tensor.mean,
+    "Mean": lambda x, *over: x.mean(*over) if is_float(x.dtype) else _whole_mean(x, *over),
     "Prod": lambda x, *over: x.reduce("mul", *over),
     "Min": lambda x, *over: x.reduce("min", *over),
     "Max": lambda x, *over: x.reduce("max", *over),

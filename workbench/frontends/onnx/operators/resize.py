@@ -11,9 +11,10 @@ import numpy as np
 
 from workbench.errors import ModelError
 from workbench.frontends.onnx.operators.casts import saturated
-from workbench.frontends.onnx.operators.checks import one_of, require, require_shape
+from workbench.frontends.onnx.operators.checks import distinct_axes, one_of, require, require_shape
 from workbench.frontends.onnx.operators.interpolation import clamped, cubic_weight, linear_weight
 from workbench.frontends.onnx.operators.precision import as_real
+from workbench.frontends.onnx.operators.rearranging import repeated
 from workbench.frontends.onnx.registry import array_in, lowers, sizes_in
 from workbench.ir import Buffer, DType, Int, Scalar
 from workbench.ir.integers import ceil_div, maximum, minimum, product
@@ -21,7 +22,6 @@ from workbench.ir.kernel import loop_over
 from workbench.ir.scalar import apply, as_scalar, checked, reduce, select
 from workbench.ir.types import FLOAT32, FLOAT64, is_float
 from workbench.ops import Gather, Tensor, pointwise, primitive, tabulate, with_item
-from workbench.ops.broadcasting import normalize_axis
 
 _COORDINATES = (
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_half_pixel_for_nn",
@@ -164,10 +164,10 @@ class Method:
         # The last dimension's reads are scattered, so it goes first, while an enlarged image is still small.
         for stretch in sorted(stretches, key=lambda each: -each.axis):
             require(x, minimum(stretch.new, 1), "<=", stretch.old, "an empty dimension cannot be enlarged")
-            if (times := self.repeats(stretch)) is not None:
-                result = _repeat(result, stretch.axis, times)
-            else:
+            if (times := self.repeats(stretch)) is None:
                 result = (self.nearest if self.mode == "nearest" else self.interpolate)(result, stretch, roi)
+            elif times != 1:
+                result = repeated(result, stretch.axis, times, stretch.new)
         if roi is not None:
             result = self.extrapolate(result, stretches, roi)
         if is_float(x.dtype) or result.dtype == x.dtype:
@@ -175,13 +175,6 @@ class Method:
         if x.dtype.itemsize == 8:
             return primitive("round", result).cast(x.dtype)
         return pointwise("cast", lambda v: saturated(v, x.dtype), result)
-
-
-def _repeat(x: Tensor, axis: int, times: int) -> Tensor:
-    def element(index: list[Int], data: Buffer) -> Scalar:
-        return data[with_item(index, axis, index[axis] // times)]
-
-    return x if times == 1 else tabulate("repeat", with_item(x.shape, axis, x.shape[axis] * times), element, x)
 
 
 def _by_scale(x: Tensor, axis: int, scale: float) -> Stretch:
@@ -229,10 +222,9 @@ def resize(
     **attributes: Any,
 ) -> Tensor:
     method = Method(**attributes)
-    dimensions = range(x.rank) if axes is None else [normalize_axis(axis, x.rank) for axis in axes]
-    if len(set(dimensions)) < len(dimensions):
-        raise ModelError(f"its axes {axes} repeat")
+    dimensions = distinct_axes(axes, x.rank)
     if sizes is not None and sizes.type.size != 0:
+        require(x, 0 if scales is None else scales.type.size, "==", 0, "it has both scales and sizes")
         stretches = _by_sizes(x, dimensions, _one_each(sizes_in(sizes), dimensions), keep_aspect_ratio_policy)
     else:
         factors = _one_each([] if scales is None else array_in(scales).ravel().tolist(), dimensions)

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Sequence
 
 from workbench.errors import ModelError
-from workbench.frontends.onnx.operators.checks import require
+from workbench.frontends.onnx.operators.checks import distinct_axes, require
 from workbench.frontends.onnx.registry import integers_in, lowers, sizes_in
 from workbench.ir import Int
 from workbench.ir.integers import ceil_div, maximum, minimum, product, total
-from workbench.ops import Pad, Slice, Tensor, concat
+from workbench.ops import Pad, Slice, Tensor, concat, with_item
 from workbench.ops.broadcasting import normalize_axis
 
 type Integers = Tensor | Sequence[Int]
@@ -33,7 +33,8 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 @lowers("Unsqueeze")
 def unsqueeze(x: Tensor, axes: Integers) -> Tensor:
-    return x.unsqueeze(integers_in(axes))
+    chosen = integers_in(axes)
+    return x.unsqueeze(distinct_axes(chosen, x.rank + len(chosen)))
 
 
 @lowers("Squeeze")
@@ -66,13 +67,13 @@ def slice_of(
     x: Tensor, starts: Integers, ends: Integers, axes: Integers | None = None, steps: Integers | None = None
 ) -> Tensor:
     firsts, lasts = sizes_in(starts), sizes_in(ends)
-    dimensions = range(len(firsts)) if axes is None else integers_in(axes)
+    dimensions = distinct_axes(range(len(firsts)) if axes is None else axes, x.rank)
     strides = [1] * len(firsts) if steps is None else integers_in(steps)
     if not len(firsts) == len(lasts) == len(dimensions) == len(strides):
         raise ModelError("its starts, ends, axes and steps differ in length")
     cuts: dict[int, tuple[Int | None, Int | None, int]] = {}
     for axis, first, last, step in zip(dimensions, firsts, lasts, strides, strict=True):
-        extent = x.shape[normalize_axis(axis, x.rank)]
+        extent = x.shape[axis]
         if step < 0 and isinstance(first, int) and first < -1:
             # Going backwards from before the beginning, ONNX starts at element 0 where Python takes nothing.
             first = maximum(max(first, -(1 << 40)), -extent)
@@ -99,10 +100,12 @@ def split_into_parts(
         require(x, total(lengths), "==", extent, reason)
         for length in lengths:
             require(x, 0, "<=", length, reason)
+    if (parts := len(lengths) if num_outputs is None else num_outputs) != output_count:
+        raise ModelError(f"it makes {parts} parts, but has {output_count} outputs")
 
     def part(start: Int, length: Int) -> Tensor:
         starts = tuple(start if d == axis else 0 for d in range(x.rank))
-        return x.apply(Slice(starts, (1,) * x.rank, (*x.shape[:axis], length, *x.shape[axis + 1 :])))
+        return x.apply(Slice(starts, (1,) * x.rank, tuple(with_item(x.shape, axis, length))))
 
     return list(map(part, itertools.accumulate([0, *lengths]), lengths))
 
@@ -112,7 +115,7 @@ def pad(
     x: Tensor, pads: Integers, fill: Tensor | None = None, axes: Tensor | None = None, *, mode: str = "constant"
 ) -> Tensor:
     amounts = sizes_in(pads)
-    dimensions = range(x.rank) if axes is None else [normalize_axis(axis, x.rank) for axis in integers_in(axes)]
+    dimensions = distinct_axes(axes, x.rank)
     if len(amounts) != 2 * len(dimensions):
         raise ModelError(f"it needs {2 * len(dimensions)} amounts of padding, not {len(amounts)}")
     before, after = (dict(zip(dimensions, amounts[start:], strict=False)) for start in (0, len(dimensions)))
@@ -127,7 +130,7 @@ def pad_by_attributes(x: Tensor, *, pads: Sequence[int], mode: str = "constant",
 
 @lowers("CenterCropPad")
 def center_crop_pad(x: Tensor, shape: Tensor, *, axes: Sequence[int] | None = None) -> Tensor:
-    dimensions = range(x.rank) if axes is None else [normalize_axis(axis, x.rank) for axis in axes]
+    dimensions = distinct_axes(axes, x.rank)
     if len(extents := sizes_in(shape)) != len(dimensions):
         raise ModelError(f"it needs {len(dimensions)} extents, not {len(extents)}")
     wanted = dict(zip(dimensions, extents, strict=True))

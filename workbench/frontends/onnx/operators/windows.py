@@ -73,10 +73,10 @@ def _peak_positions(x: Tensor, peaks: Tensor, window: Sequence[Slide], column_ma
 
 
 @lowers("MaxPool")
-def max_pool(x: Tensor, *, storage_order: int = 0, output_count: int, **attributes: Any) -> list[Tensor]:
+def max_pool(x: Tensor, *, storage_order: int = 0, wants_more: bool, **attributes: Any) -> list[Tensor]:
     window = slides(x.shape[2:], **attributes)
     peaks = x.apply(Pool("max", window))
-    return [peaks, _peak_positions(x, peaks, window, bool(storage_order))] if output_count > 1 else [peaks]
+    return [peaks, _peak_positions(x, peaks, window, bool(storage_order))] if wants_more else [peaks]
 
 
 @lowers("MaxUnpool")

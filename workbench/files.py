@@ -1,4 +1,4 @@
-"""Replacing a file so that a reader, or a crash, finds either the old one or the new one."""
+"""A user's paths, and replacing a file so that a reader, or a crash, finds either the old one or the new one."""
 
 import os
 import shutil
@@ -16,7 +16,7 @@ type PathLike = str | os.PathLike[str]
 def as_path(path: PathLike) -> Path:
     if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
         raise InputError(f"expected the path of a file, not {path!r}")
-    return Path(path).expanduser()
+    return Path(os.path.expanduser(path))
 
 
 @contextmanager
