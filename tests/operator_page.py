@@ -69,6 +69,20 @@ assert result.indices.tolist() == [1, 2]
   every thread count. Each trip of a loop draws afresh, and nodes without a `seed` are independent of each other. Those
   also draw afresh on each run, except within `with wb.seeded(n):`; a node with a `seed` repeats its numbers.
 
+An input whose element type its operator does not take is refused, unless the newest opset admits it.
+
+## Where ONNX Runtime differs
+
+These follow ONNX's specification.
+
+| Case | Here | ONNX Runtime |
+| --- | --- | --- |
+| `Slice` backwards, with 2**63 - 1 as its end | Empty | Runs to the first element |
+| `MaxPool` with `auto_pad="VALID"` and `ceil_mode` | Whole windows only | Adds a partial window |
+| `MaxPool` with `auto_pad="SAME_LOWER"` and dilations | `ceil(extent / stride)` results | May give fewer |
+| `NonZero` of a scalar | No rows | One row |
+| Linear `Resize` whose scales are not 1 but keep the whole shape | Resamples | Copies |
+
 ## Operators
 
 *Kernels* are generated code. A *function body* is ONNX's own definition in other operators, inlined. The *driver*
