@@ -1,5 +1,0 @@
-import pytest
-
-
-def pytest_itemcollected(item):
-    item.add_marker(pytest.mark.slow)
