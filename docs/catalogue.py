@@ -200,6 +200,12 @@ ws = traced(lambda a, b: a @ b, (64, 512), (512, 512))
 ws.apply(t.PackWeights("matmul"))
 ws.apply(t.PackInKernel("matmul"))
 
+ws = traced(lambda a, b: np.einsum("ki,kj->ij", a, b), (512, 256), (512, 256))
+ws.apply(t.PackRows(*ws.graph.nodes))
+
+ws = traced(lambda a: np.einsum("ki,kj->ij", a, a), (512, 320))
+ws.apply(t.MirrorProduct(*ws.graph.nodes))
+
 ws = parsed(
     "(float[1, 3, 32, 32] x) => (float[1, 16, 32, 32] y) { y = Conv<pads=[1, 1, 1, 1]>(x, w) }", w=weight(16, 3, 3, 3)
 )

@@ -266,7 +266,7 @@ class RandomGraph:
 def _candidates(kind, draft, node, rng):
     if kind is transforms.TileSweeps:
         tiles = [int(rng.choice([2, 5, 20])) for _ in draft.type(node.outputs[0]).shape]
-        return [kind(node.name, int(rng.integers(2, 6)), tiles)]
+        return [kind(node.name, int(rng.integers(2, 6)), tiles, bool(rng.integers(2)))]
     if kind is transforms.ShareChunks:
         return [kind(node.name, reader.name) for reader in draft.readers(node.outputs[0])]
     return kind.candidates(draft, node)

@@ -7,7 +7,9 @@ import workbench as wb
 from support import MACHINE, labels, normal
 from workbench.analysis.machine import stock_machine
 from workbench.errors import NotApplicable
-from workbench.transforms import Everywhere, Recompute
+from workbench.ir.wavefronts import wavefront_of
+from workbench.transforms import Draft, Everywhere, Recompute, SetSchedule
+from workbench.transforms.scheduling import Loops
 from workbench.transforms.stencils import TileSweeps
 
 
@@ -43,6 +45,21 @@ def test_tiles_of_any_size_give_the_same_bits(count, tiles):
     ws.apply(TileSweeps(first, count, tiles))
     assert (labels(ws)[0], len(ws.graph.nodes)) == (f"{count} sweeps", 7 - count)
     assert len(ws.graph[first].kernel.locals) <= 2
+    lopsided(*(expected := [array.copy() for array in arrays]))
+    for target in ("reference", "cpu"):
+        ws.compile(target)(*(found := [array.copy() for array in arrays]))
+        np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize(("count", "tiles"), [(6, (23, 16)), (4, (5, 100)), (3, (2, 7))])
+def test_a_wavefront_gives_the_same_bits_from_a_few_rows_of_each_sweep(count, tiles):
+    arrays = [normal(23, 37, seed=seed, dtype=np.float64) for seed in (0, 1)]
+    ws, first = sweeps(lopsided, *arrays)
+    ws.apply(TileSweeps(first, count, tiles, wavefront=True))
+    ws.apply(
+        SetSchedule(first, replace(Loops.of(Draft(ws.graph, ws.setting), ws.graph[first]).schedule, wavefront=True))
+    )
+    assert max(wavefront_of(ws.graph[first].kernel).slices.values()) == 4
     lopsided(*(expected := [array.copy() for array in arrays]))
     for target in ("reference", "cpu"):
         ws.compile(target)(*(found := [array.copy() for array in arrays]))

@@ -11,6 +11,7 @@ from workbench.analysis.machine import Setting, lanes_for
 from workbench.ir import Axis, Int, Kernel, Layout, Loop, Nest, Scalar, Schedule, Stage
 from workbench.ir.integers import calls_of, evaluate
 from workbench.ir.scalar import loads
+from workbench.ir.verifier import kernel_faults
 
 type Groups = tuple[tuple[str, ...], ...]
 
@@ -46,7 +47,8 @@ def schedule_cycles(kernel: Kernel, layouts: tuple[Layout, ...], schedule: Sched
 
 def _divisions(stages: Sequence[Stage]) -> int:
     indices = [node for stage in stages for node in stage.body if node.op == "index"]
-    return len({call for node in indices for call in calls_of(node.data) if call.axes})
+    calls = {call for node in indices for call in calls_of(node.data) if call.axes}
+    return len(calls.union(call for outer in calls for call in calls_of(outer.left) if call.axes))
 
 
 class Planner:
@@ -162,7 +164,11 @@ class Planner:
                 for vector in [*vectors, None]
             )
             nests.append(min(timers, key=StageTimer.cycles).nest)
-        return self.tiled(self.groups, tuple(nests), {})
+        schedule = self.tiled(self.groups, tuple(nests), {})
+        local_bytes = sum(evaluate(local.type.nbytes, self.sizes) for local in self.kernel.locals)
+        in_step = replace(schedule, wavefront=True)
+        crowded = local_bytes > self.machine.core_cache_bytes // 2
+        return in_step if crowded and not any(kernel_faults(replace(self.kernel, schedule=in_step))) else schedule
 
     def tiled(self, groups: Groups, nests: tuple[Nest, ...], tiles: dict[str, int]) -> Schedule:
         """Tile the row loops, and then as many more as it takes to make a task worth starting."""

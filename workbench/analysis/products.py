@@ -44,6 +44,11 @@ def products(kernel: Kernel) -> tuple[Product, ...]:
     return tuple(found)
 
 
+def multiplies_matrices(kernel: Kernel) -> bool:
+    """Whether some product has both rows and columns, and so wants register blocks."""
+    return any(each.own_axes(0) and each.own_axes(1) for each in products(kernel))
+
+
 def read_count(kernel: Kernel, buffers: set[Buffer], sizes: Sizes) -> int:
     """How many loads from these buffers run, repeats included."""
     return sum(

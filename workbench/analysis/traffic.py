@@ -15,6 +15,7 @@ from workbench.analysis.addressing import loop_axis
 from workbench.analysis.machine import LINE_BYTES, Cache
 from workbench.ir import Axis, Buffer, Int, Kernel, Layout, Nest, Scalar, Schedule, Sizes, Stage
 from workbench.ir.integers import bounds, ceil_div, evaluate, product, substitute, total
+from workbench.ir.wavefronts import wavefront_of
 
 _PARTS = 16
 
@@ -46,6 +47,7 @@ class TrafficModel:
         self.layouts = dict(zip(kernel.inputs + kernel.outputs, layouts, strict=True))
         self.outer = {loop.name: loop_axis(kernel, loop).extent for loop in schedule.loops}
         self.task: Spans = {loop.name: self.cut(self.outer[loop.name], loop.tile) for loop in schedule.loops}
+        self.wavefront = wavefront_of(kernel) if schedule.wavefront else None
 
     def number(self, value: Int) -> int:
         return evaluate(value, self.sizes)
@@ -85,9 +87,11 @@ class TrafficModel:
         return result // _PARTS
 
     def outer_levels(self) -> Iterator[Spans]:
-        """From one task to all of them."""
+        """From one task, or one step of its wavefront, to all of them."""
         loops = self.schedule.loops
         spans = self.task | {name: n for stage in self.kernel.stages for name, n in _extents(stage).items()}
+        if self.wavefront:
+            yield spans | {stage.axes[0].name: 1 for stage in self.kernel.stages}
         yield spans
         if self.schedule.band > 1:
             rows = loops[-2]
@@ -134,6 +138,7 @@ class TrafficModel:
             if buffer in self.kernel.locals:
                 own = frozenset[Axis]().union(*(position.axes for index in indices for position in index))
                 elements = min(buffer.type.size, product(lengths[axis] for axis in own), key=self.rank)
+                elements = self.wavefront.folded(buffer).type.size if self.wavefront else elements
                 points = product(min(tile, spans.get(name, 1), key=self.rank) for name, tile in self.task.items())
                 yield buffer, Lines(elements * points * buffer.dtype.itemsize)
                 continue

@@ -44,7 +44,8 @@ class Schedule:
 
     With a `band`, that many tiles of the last loop but one run before the last loop moves on, so that they share
     what it reads. `prefetch` names an input that the last loop cuts into panels: while one is in use, the next is
-    fetched into cache. `in_place` names an input whose memory the first output may take over.
+    fetched into cache. `in_place` names an input whose memory the first output may take over. In a `wavefront`, the
+    stages advance together along their first axes, and each local keeps only the slices that are still needed.
     """
 
     loops: tuple[Loop, ...]
@@ -53,6 +54,7 @@ class Schedule:
     band: int = 1
     prefetch: str | None = None
     in_place: str | None = None
+    wavefront: bool = False
 
 
 def _one_of(mapping: object, **allowed: Sequence[int]) -> str | None:

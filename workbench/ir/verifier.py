@@ -13,6 +13,7 @@ from workbench.ir.regions import DriverOperator
 from workbench.ir.scalar import TRUE, Buffer, Scalar
 from workbench.ir.schedule import Schedule
 from workbench.ir.types import BOOL, INT64, ROW_MAJOR
+from workbench.ir.wavefronts import wavefront_of
 
 _verified_bodies: WeakKeyDictionary[Graph, list[str]] = WeakKeyDictionary()
 
@@ -162,7 +163,12 @@ def _schedule_faults(kernel: Kernel, schedule: Schedule) -> Iterator[str]:
         yield "a band needs two outer loops, and at least one tile"
     if schedule.prefetch not in (None, *(buffer.name for buffer in kernel.inputs)):
         yield f"its schedule prefetches {schedule.prefetch}, which is not an input"
+    if schedule.wavefront and (schedule.in_place or wavefront_of(kernel) is None):
+        yield "a wavefront cannot run in place, and its stages must read each other at fixed shifts of their first axes"
+        return
     for stage, nest in zip(kernel.stages, schedule.nests, strict=True):
+        if schedule.wavefront and stage.axes[0].name in (nest.vector, nest.row, *nest.order[1:]):
+            yield f"a wavefront runs along {stage.axes[0].name}, so that loop must stay outermost, without vectors"
         loops = {loop.name for loop in schedule.loops if loop.tile > 1} | {axis.name for axis in stage.axes}
         reduced = {axis.name for node in stage.reductions for axis in node.data[1]}
         if (

@@ -28,7 +28,7 @@ from workbench.transforms.layout import ChangeLayout, PropagateLayouts
 from workbench.transforms.lifting import LiftEinsum
 from workbench.transforms.loops import Collapse, Interchange, Parallelize, Tile, Unroll, Vectorize
 from workbench.transforms.mapping import MapThreads
-from workbench.transforms.packing import PackWeights
+from workbench.transforms.packing import PackRows, PackWeights
 from workbench.transforms.panels import PackInKernel
 from workbench.transforms.precision import LowerPrecision, MixPrecisions
 from workbench.transforms.recognize import RecognizeGelu, RecognizeNorm
@@ -42,6 +42,7 @@ from workbench.transforms.specialization import Specialize
 from workbench.transforms.stacking import StackProducts
 from workbench.transforms.stencils import TileSweeps
 from workbench.transforms.summation import ShareChunks, SplitReduction
+from workbench.transforms.symmetry import MirrorProduct
 from workbench.transforms.taps import JoinTaps
 from workbench.transforms.winograd import Winograd
 
@@ -79,10 +80,12 @@ __all__ = [
     "MergeDuplicates",
     "MergeProducts",
     "MixPrecisions",
+    "MirrorProduct",
     "NarrowIntegers",
     "NormaliseLast",
     "NotApplicable",
     "PackInKernel",
+    "PackRows",
     "PackWeights",
     "Parallelize",
     "PropagateLayouts",

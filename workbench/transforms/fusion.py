@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Self
 
-from workbench.analysis.products import products, read_count
+from workbench.analysis.products import multiplies_matrices, products, read_count
 from workbench.errors import NotApplicable
 from workbench.ir import ROW_MAJOR, Buffer, Kernel, Node, Scalar
 from workbench.ir.builder import merged_origins
@@ -19,6 +19,7 @@ from workbench.transforms.surgery import Sealed
 # Past this many operations, a body runs out of registers and compiles slowly.
 LARGEST_BODY = 400
 _LONGEST_LABEL = 4
+_SLENDER = 32
 # A fused map is computed along the border of a slice too, and then discarded.
 _THIN_BORDER, _FEW_READS = 1.5, 4096
 
@@ -234,8 +235,13 @@ class FuseStages(Fusion):
     @classmethod
     def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
         consumer = _only_consumer(graph, node)
-        # A product is fastest on tiles of its own choosing.
-        if consumer is None or products(node.kernel) or products(consumer.kernel) or node.kernel.is_view:
+        if consumer is None or products(node.kernel) or node.kernel.is_view:
+            return []
+        # A product is fastest on tiles of its own choosing, unless it has next to no columns for a large operand.
+        passed = sum(evaluate(graph.type(value).nbytes, graph.sizes) for value in node.outputs)
+        others = sum(evaluate(b.type.nbytes, graph.sizes) for b in consumer.kernel.inputs + consumer.kernel.outputs)
+        slender = passed > max(graph.machine.core_cache_bytes, _SLENDER * (others - passed))
+        if products(consumer.kernel) and (multiplies_matrices(consumer.kernel) or not slender):
             return []
         if not (proposal := cls(node.name, consumer.name)).applies(graph):
             return []

@@ -4,15 +4,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
+from workbench.analysis.addressing import address, stride
 from workbench.analysis.machine import Gpu, lanes_for
 from workbench.analysis.products import Product, products
 from workbench.errors import NotApplicable
 from workbench.ir import Layout, Node, Scalar
 from workbench.ir.integers import evaluate, product
 from workbench.ops import Copy
-from workbench.transforms.base import Draft, Keeps, Transform
+from workbench.transforms.base import AtNode, Draft, Keeps, Transform
 
 _ROWS_THAT_REPAY_A_COPY = 32
+_COLUMNS_THAT_REPAY_A_TRANSPOSE, _FAR_BYTES = 256, 256
 
 
 def operand_value(node: Node, factor: Scalar) -> str | None:
@@ -35,6 +37,20 @@ def column_side(graph: Draft, node: Node, found: Product) -> int:
         return packed, bool(found.free_axes[side]), is_weight, not fixed.isdisjoint(found.own_axes(side)), side == 1
 
     return max((0, 1), key=preference)
+
+
+def sole_product(graph: Draft, node: Node) -> tuple[Product, int]:
+    """With its `column_side`."""
+    if len(products(node.kernel)) != 1 or len(node.kernel.stages) > 1:
+        raise NotApplicable(f"{node.name} is not one product or convolution")
+    (found,) = products(node.kernel)
+    return found, column_side(graph, node, found)
+
+
+def _summed_dimensions(found: Product, load: Scalar) -> list[int]:
+    """In the order of the sum's loops."""
+    depths = {d: [*map(found.summed.index, p.axes & {*found.summed})] for d, p in enumerate(load.index)}
+    return sorted((d for d in depths if depths[d]), key=lambda d: max(depths[d]))
 
 
 def read_instead(graph: Draft, value: str, layout: Layout, readers: list[Node]) -> None:
@@ -87,25 +103,18 @@ class PackWeights(Transform):
 
     def parts(self, graph: Draft) -> tuple[Product, int, str, Layout]:
         node = graph[self.node]
-        if len(products(node.kernel)) != 1 or len(node.kernel.stages) > 1:
-            raise NotApplicable(f"{node.name} is not one product or convolution")
-        (found,) = products(node.kernel)
-        side = column_side(graph, node, found)
+        found, side = sole_product(graph, node)
         load, value = found.factors[side], operand_value(node, found.factors[side])
         if value is None:
             raise NotApplicable(f"{node.name} computes its second factor, so there is no operand to pack")
         if graph.values[value].layout.block:
             raise NotApplicable(f"{value!r} is packed already")
-        summed = {
-            d: max(map(found.summed.index, axes))
-            for d, p in enumerate(load.index)
-            if (axes := p.axes & {*found.summed})
-        }
+        summed = _summed_dimensions(found, load)
         free = [d for d in range(load.data.rank) if d not in summed]
         columns = [d for d in free if load.index[d].axes & (found.own_axes(side) or found.free_axes[side])]
         if not columns or any(position.integer is None for position in load.index):
             raise NotApplicable(f"{value!r} has no dimension that runs along the columns of {node.name}")
-        order = (*(d for d in free if d != columns[-1]), columns[-1], *sorted(summed, key=summed.__getitem__))
+        order = (*(d for d in free if d != columns[-1]), columns[-1], *summed)
         return found, side, value, Layout(order, (columns[-1], self.width))
 
     def check(self, graph: Draft) -> None:
@@ -115,7 +124,49 @@ class PackWeights(Transform):
 
     def rewrite(self, graph: Draft) -> None:
         _, _, value, layout = self.parts(graph)
-        if value in graph.constants and graph.sole_reader(value):
+        copied = (source := graph.producer(value)) is not None and source.kernel.is_view and not graph.is_exposed(value)
+        if (value in graph.constants or copied) and graph.sole_reader(value):
             graph.set_layout(value, layout)
         else:
             read_instead(graph, value, layout, [graph[self.node]])
+
+
+@dataclass(frozen=True)
+class PackRows(AtNode):
+    """Transpose a product's narrow operand, as `x` in `x.T @ y`, so that each of its rows is read front to back."""
+
+    keeps = Keeps.ROUNDING
+    benefit = "each step of the sum reads another cache line of the narrow operand"
+
+    @classmethod
+    def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
+        if isinstance(graph.machine, Gpu) or not products(node.kernel) or not cls(node.name).applies(graph):
+            return []
+        found, side, value, _ = cls(node.name).parts(graph)
+        load = found.factors[1 - side]
+        step = stride(address(load.data, graph.values[value].layout, load.index), found.summed[-1])
+        far = step is not None and evaluate(step, graph.sizes) * load.dtype.itemsize >= _FAR_BYTES
+        columns = evaluate(product(axis.extent for axis in found.own_axes(side)), graph.sizes)
+        return [cls(node.name)] if far and columns >= _COLUMNS_THAT_REPAY_A_TRANSPOSE else []
+
+    def parts(self, graph: Draft) -> tuple[Product, int, str, Layout]:
+        node = graph[self.node]
+        found, side = sole_product(graph, node)
+        load, value = found.factors[1 - side], operand_value(node, found.factors[1 - side])
+        elsewhere = [each for each in found.stage.loads if each is not load and operand_value(node, each) == value]
+        if value is None or not found.own_axes(1 - side) or elsewhere:
+            raise NotApplicable(f"{node.name} has no operand that only its rows read")
+        if any(len(position.axes) > 1 and not position.axes.isdisjoint(found.summed) for position in load.index):
+            raise NotApplicable(f"{node.name} slides over {value!r}, as a convolution does")
+        summed = _summed_dimensions(found, load)
+        layout = Layout((*(d for d in range(load.data.rank) if d not in summed), *summed))
+        if layout == graph.values[value].layout:
+            raise NotApplicable(f"the rows of {value!r} lie front to back already")
+        return found, side, value, layout
+
+    def check(self, graph: Draft) -> None:
+        self.parts(graph)
+
+    def rewrite(self, graph: Draft) -> None:
+        _, _, value, layout = self.parts(graph)
+        read_instead(graph, value, layout, [graph[self.node]])

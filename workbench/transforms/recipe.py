@@ -22,7 +22,7 @@ from workbench.transforms.fusion import AbsorbView, FuseElementwise, FuseEpilogu
 from workbench.transforms.integer_products import NarrowIntegers
 from workbench.transforms.layout import ChangeLayout, PropagateLayouts
 from workbench.transforms.mapping import MapThreads
-from workbench.transforms.packing import PackWeights
+from workbench.transforms.packing import PackRows, PackWeights
 from workbench.transforms.panels import PackInKernel
 from workbench.transforms.recognize import RecognizeGelu, RecognizeNorm
 from workbench.transforms.scheduling import SetSchedule
@@ -33,6 +33,7 @@ from workbench.transforms.softmax_products import NormaliseLast, SeparateHeads
 from workbench.transforms.stacking import StackProducts
 from workbench.transforms.stencils import TileSweeps
 from workbench.transforms.summation import ShareChunks, SplitReduction
+from workbench.transforms.symmetry import MirrorProduct
 from workbench.transforms.taps import JoinTaps
 
 
@@ -53,9 +54,9 @@ ANY_TARGET = (
 RECIPES: dict[str, tuple[Transform, ...]] = {
     "cpu": (
         *ANY_TARGET,
-        *_everywhere(NarrowIntegers, FoldConstantSums, FuseElementwise, PackWeights, JoinTaps),
+        *_everywhere(NarrowIntegers, FoldConstantSums, FuseElementwise, MirrorProduct, PackWeights, JoinTaps),
         PropagateLayouts(),
-        *_everywhere(ChangeLayout, NormaliseLast, SeparateHeads),
+        *_everywhere(PackRows, ChangeLayout, NormaliseLast, SeparateHeads),
         *_everywhere(PackInKernel, TileSweeps, SplitReduction, ShareChunks, LocalBuffer, SetSchedule, ReuseBuffer),
     ),
     "gpu": (

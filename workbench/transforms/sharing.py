@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
-from workbench.analysis.products import products, read_count
+from workbench.analysis.products import multiplies_matrices, products, read_count
 from workbench.errors import NotApplicable
 from workbench.ir import Node
 from workbench.ir.builder import merged_origins
@@ -116,7 +116,7 @@ def _repays_recomputing(graph: Draft, node: Node) -> bool:
     # Before a reduction, a local buffer does better, unless the map spreads small operands over a large result.
     if any(reduces(reader.kernel) for reader in readers) and stored < _SPREADING * operands:
         return False
-    if any(each.own_axes(0) and each.own_axes(1) for reader in readers for each in products(reader.kernel)):
+    if any(multiplies_matrices(reader.kernel) for reader in readers):
         return False
     reads = sum(read_count(reader.kernel, passed_buffers(node, reader), graph.sizes) for reader in readers)
     repeats = reads / evaluate(graph.type(value).size, graph.sizes) - 1

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Self
 
 from workbench.analysis.cost import node_cost
+from workbench.analysis.machine import LINE_BYTES
 from workbench.errors import NotApplicable
 from workbench.ir import Axis, Buffer, Int, Node, Scalar, Stage
 from workbench.ir.builder import merged_origins
-from workbench.ir.integers import minimum
+from workbench.ir.integers import maximum, minimum
 from workbench.ir.kernel import grid, loop_over, real_axes, stage, store
 from workbench.ir.scalar import all_of, guarded, inside, rewrite
 from workbench.ir.simplify import simplify, substitute
@@ -89,19 +90,22 @@ def _halos(chain: Sequence[Sweep]) -> dict[Buffer, Offsets]:
 
 
 def _box(tiles: Offsets, halo: Offsets, shape: Offsets) -> Offsets:
-    return tuple(extent if tile >= extent else tile + 2 * h for tile, h, extent in zip(tiles, halo, shape, strict=True))
+    return tuple(min(tile + 2 * h, extent) for tile, h, extent in zip(tiles, halo, shape, strict=True))
 
 
 @dataclass(frozen=True)
 class TileSweeps(Transform):
     """Run several sweeps of a stencil on one tile at a time, recomputing a rim that narrows with each sweep.
 
-    `node` is the first of the `sweeps`, and `tiles` has a length for each dimension of the grid.
+    `node` is the first of the `sweeps`, and `tiles` has a length for each dimension of the grid. For a `wavefront`,
+    each sweep gets a local of its own. The sweeps can then follow each other closely along the first dimension, so a
+    tile may be as long as the grid there, and only a few slices of it are in cache at once.
     """
 
     node: str
     sweeps: int
     tiles: tuple[int, ...]
+    wavefront: bool = False
 
     @classmethod
     def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
@@ -165,7 +169,7 @@ class TileSweeps(Transform):
             for value in each.node.outputs
             if each is chain[-1] or value in graph.outputs or not set(nodes).issuperset(graph.readers(value))
         ]
-        tile = Tile(chain, self.tiles)
+        tile = Tile(chain, self.tiles, self.wavefront)
         sealed = seal(real_axes(tile.numbers), list(tile.stages(kept)), kept)
         for node in nodes:
             graph.remove(node)
@@ -182,14 +186,11 @@ class TileSweeps(Transform):
 class Tile:
     """The stages of one tile. A last tile that would be short moves back, and writes some elements a second time."""
 
-    def __init__(self, chain: Sequence[Sweep], lengths: Offsets) -> None:
-        self.chain, self.shape = chain, concrete(chain[0].result.shape, {})
+    def __init__(self, chain: Sequence[Sweep], lengths: Offsets, wavefront: bool) -> None:
+        self.chain, self.shape, self.wavefront = chain, concrete(chain[0].result.shape, {}), wavefront
         self.lengths = tuple(map(min, lengths, self.shape))
         sides = list(zip(self.lengths, self.shape, strict=True))
-        self.halos = {
-            result: tuple(h * (length < extent) for h, (length, extent) in zip(halo, sides, strict=True))
-            for result, halo in _halos(chain).items()
-        }
+        self.halos = _halos(chain)
         self.rim = tuple(map(max, zip(*self.halos.values(), strict=True)))
         self.numbers = [loop_over(f"tile{d}", -(-extent // length)) for d, (length, extent) in enumerate(sides)]
         self.starts = [
@@ -197,11 +198,24 @@ class Tile:
         ]
         self.locals: dict[Buffer, Buffer] = {}
 
+    def span(self, dimension: int, halo: int) -> tuple[Int, int]:
+        """Where a sweep starts, and how far it goes. It moves to lie within the grid, unless it must keep in step."""
+        start, length, extent = self.starts[dimension], self.lengths[dimension], self.shape[dimension]
+        if self.wavefront and dimension == 0 and length < extent:
+            return start - halo, length + 2 * halo
+        length = min(length + 2 * halo, extent)
+        return minimum(maximum(start - halo, 0), extent - length) if halo else start, length
+
+    def box(self, halo: Offsets) -> tuple[tuple[Int, ...], Offsets]:
+        corner, lengths = zip(*itertools.starmap(self.span, enumerate(halo)), strict=True)
+        return corner, lengths
+
     def points(self, halo: Offsets) -> tuple[list[Int], list[Int], list[Int]]:
         """A stage's axes, with where they stand in the grid and in a local."""
-        axes = grid(_box(self.lengths, halo, self.shape), "x")
-        in_grid = [start + axis - h for start, axis, h in zip(self.starts, axes, halo, strict=True)]
-        return axes, in_grid, [axis - h + rim for axis, h, rim in zip(axes, halo, self.rim, strict=True)]
+        (corner, lengths), (origin, _) = self.box(halo), self.box(self.rim)
+        axes = grid(lengths, "x")
+        in_grid = [start + axis for start, axis in zip(corner, axes, strict=True)]
+        return axes, in_grid, [place - start for place, start in zip(in_grid, origin, strict=True)]
 
     def local_for(self, place: int) -> Buffer:
         """One that no later sweep reads, and this one only where it writes; so two usually serve for all."""
@@ -211,8 +225,11 @@ class Tile:
             self.locals[n.data] for later in self.chain[place + 1 :] for n in later.reads if n.data in self.locals
         }
         made = list(dict.fromkeys(self.locals.values()))
-        new = Buffer(f"grid{len(made)}", sweep.result.dtype, _box(self.lengths, self.rim, self.shape))
-        return next((local for local in made if local not in needed and local.dtype == new.dtype), new)
+        *rows, length = self.box(self.rim)[1]
+        padded = length + -length % (LINE_BYTES // sweep.result.dtype.itemsize)  # so that all rows are aligned alike
+        new = Buffer(f"grid{len(made)}", sweep.result.dtype, (*rows, padded))
+        free = (local for local in made if local not in needed and local.dtype == new.dtype)
+        return new if self.wavefront else next(free, new)
 
     def value(self, sweep: Sweep, in_grid: list[Int], in_local: list[Int]) -> Scalar:
         """Points of the rim that lie outside the grid read no input, and nothing reads what they compute."""

@@ -3,7 +3,7 @@
 import itertools
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, reduce
 
 from workbench.analysis.addressing import address, addressed, digits_of, loop_axis, relocate
 from workbench.analysis.cost import count_flops
@@ -13,9 +13,11 @@ from workbench.backends.cpu.nests import NestEmitter, NestPrinter, Panels, Tilin
 from workbench.backends.memory import ALIGNMENT
 from workbench.backends.printer import c_type
 from workbench.ir import ROW_MAJOR, Axis, Buffer, Int, Kernel, Layout, Scalar, Schedule, Stage, Symbol
-from workbench.ir.integers import ceil_div, minimum, product, total
+from workbench.ir.integers import ceil_div, maximum, minimum, product, total
+from workbench.ir.kernel import loop_over
 from workbench.ir.primitives import LIBRARY_CALL_CYCLES, PRIMITIVES
 from workbench.ir.scalar import TRUE, as_scalar
+from workbench.ir.wavefronts import wavefront_of
 
 NAME = "KERNEL_NAME"
 _LONG_CHAIN_CYCLES = 20
@@ -74,19 +76,24 @@ class Emitter:
         self.tilings = [Tiling(loop_axis(kernel, loop), loop.tile) for loop in schedule.loops]
         self.shared = [tiling for tiling, loop in zip(self.tilings, schedule.loops, strict=True) if loop.parallel]
         self.tiled = [tiling for tiling in self.tilings if tiling.size > 1]
+        self.wavefront = wavefront_of(kernel) if schedule.wavefront else None
 
     def flat_local(self, local: Buffer) -> Buffer:
+        local = self.wavefront.folded(local) if self.wavefront else local
         return replace(local, shape=(local.type.size * product(tiling.size for tiling in self.tiled),))
 
     def place_local(self, buffer: Buffer, index: tuple[Scalar, ...]) -> tuple[Buffer, Scalar] | None:
         """A local holds a whole tile. Where the lanes run along an outer loop, that loop varies fastest."""
         if buffer not in self.kernel.locals:
             return None
-        vectors = {nest.vector for nest in self.schedule.nests}
+        flat, vectors = self.flat_local(buffer), {nest.vector for nest in self.schedule.nests}
+        if self.wavefront and (place := index[0].integer) is not None:
+            buffer = self.wavefront.folded(buffer)
+            index = (as_scalar(place % buffer.shape[0]), *index[1:])
         before, after = ([t for t in self.tiled if (t.axis.name in vectors) == last] for last in (False, True))
         shape = (*(t.size for t in before), *buffer.shape, *(t.size for t in after))
         whole = [*(as_scalar(t.offset) for t in before), *index, *(as_scalar(t.offset) for t in after)]
-        return self.flat_local(buffer), address(replace(buffer, shape=shape), ROW_MAJOR, whole)
+        return flat, address(replace(buffer, shape=shape), ROW_MAJOR, whole)
 
     def stages(self) -> list[Stage]:
         split = {tiling.axis: tiling.size * tiling.number + tiling.offset for tiling in self.tilings}
@@ -125,12 +132,7 @@ class Emitter:
                 for tiling in self.tilings:
                     if tiling not in self.shared:
                         serial.enter_context(out.loop(tiling.number, tiling.count))
-                for stage, nest in zip(stages, self.schedule.nests, strict=True):
-                    if any(axis.extent == 0 for axis in kernel.axes + stage.axes):
-                        continue
-                    written = ", ".join(names[store.buffer.name] for store in stage.stores)
-                    with out.block(f"/* {written} */") if len(stages) > 1 else nullcontext():
-                        NestEmitter(out, stage, nest, self.tiled, panels).emit()
+                self.run_stages(stages, panels)
             if out.streams:
                 code.line("FENCE_STREAMS();")
             code.line("return 0;")
@@ -147,6 +149,25 @@ class Emitter:
         return KernelCode(
             tuple(out.helpers), str(code), symbols, task.extent, self.schedule.threaded, work, scratch_bytes
         )
+
+    def run_stages(self, stages: list[Stage], panels: Panels | None) -> None:
+        out, lags = self.out, self.wavefront.lags if self.wavefront else ()
+        ends = (stage.axes[0].extent + lag for stage, lag in zip(stages, lags, strict=False))
+        step = loop_over("(step)", steps := reduce(maximum, ends, 1))
+        with out.loop(step, steps):
+            for place, (stage, nest) in enumerate(zip(stages, self.schedule.nests, strict=True)):
+                if any(axis.extent == 0 for axis in self.kernel.axes + stage.axes):
+                    continue
+                opening = f"/* {', '.join(out.names[store.buffer] for store in stage.stores)} */"
+                if lags:
+                    first, point = stage.axes[0], step - lags[place]
+                    opening += f" if ((u64)({out.integer(point)}) < (u64)({out.integer(first.extent)}))"
+                with out.block(opening) if len(stages) > 1 or lags else nullcontext():
+                    if lags:
+                        out.define(first, point)
+                        stage = Stage(stage.axes[1:], stage.stores)
+                        nest = replace(nest, order=tuple(name for name in nest.order if name != first.name))
+                    NestEmitter(out, stage, nest, self.tiled, panels).emit()
 
     def find_tiles(self, task: Axis) -> Panels | None:
         """Define which tile of each parallel loop the task is."""

@@ -41,8 +41,27 @@ def _run(edges: Sequence[Edge], axis: Axis, limit: Int) -> tuple[Int, Int, list[
     return first, stop, list(dict.fromkeys(of_the_row))
 
 
+def _vector_at(out: VectorPrinter, stage: Stage, axis: Axis, point: str) -> None:
+    start = Axis(f"({axis.name} start)", axis.extent)
+    out.define(start, point)
+    for store in stage.substitute({axis: start + out.lane}).stores:
+        out.write(store)
+
+
+def _overlapping_vectors(out: VectorPrinter, stage: Stage, axis: Axis, first: str, stop: str) -> None:
+    """A vector at each end, and between them vectors whose stores are aligned, which some cores do far faster."""
+    lanes, result, point = out.lanes, stage.stores[0], out.names[axis]
+    place = f"(u64)({out.names[result.buffer]} + {out.address(result.index[0])}) / {result.buffer.dtype.itemsize}"
+    with out.block(f"for ({point} += {lanes} - {place} % {lanes}; {point} + {lanes} < {stop}; {point} += {lanes})"):
+        _vector_at(out, stage, axis, point)
+    end = Axis("(end)", 2)
+    with out.loop(end, 2, hint="ROLLED "):
+        _vector_at(out, stage, axis, f"{out.names[end]} ? {stop} - {lanes} : {first}")
+    out.code.line(f"{point} = {stop};")
+
+
 def emit_peeled(out: VectorPrinter, stage: Stage, edges: list[Edge], axis: Axis, limit: Int) -> None:
-    """The last vector moves back to end with the interior, unless computing a point twice would change it."""
+    """Vectors overlap at the ends of the interior, unless computing a point twice would change it."""
     inner, lanes = interior(stage, edges), out.lanes
     *ends, margins = _run(edges, axis, limit)
     first, stop = (
@@ -50,16 +69,15 @@ def emit_peeled(out: VectorPrinter, stage: Stage, edges: list[Edge], axis: Axis,
     )
     tests = [f"{stop} - {first} >= {lanes}", *(f"{out.integer(margin)} >= 0" for margin in margins)]
     entry = out.declare("interior", "i64", f"{' && '.join(tests)} ? {first} : -1")
-    overlaps = not _may_overwrite_what_it_reads(inner)
     with out.loop(axis, limit):
         point = out.names[axis]
         with out.block(f"if ({point} == {entry})"):
-            with out.block(f"for (; {point} + {1 if overlaps else lanes} <= {stop}; {point} += {lanes})"):
-                start = Axis(f"({axis.name} start)", axis.extent)
-                out.define(start, f"index_min({point}, {stop} - {lanes})" if overlaps else point)
-                for store in inner.substitute({axis: start + out.lane}).stores:
-                    out.write(store)
-            out.code.line(f"{point} = index_min({point}, {stop}) - 1;")
+            if _may_overwrite_what_it_reads(inner):
+                with out.block(f"for (; {point} + {lanes} <= {stop}; {point} += {lanes})"):
+                    _vector_at(out, inner, axis, point)
+            else:
+                _overlapping_vectors(out, inner, axis, first, stop)
+            out.code.line(f"{point}--;")
             out.code.line("continue;")
         for store in stage.stores:
             out.write(store)

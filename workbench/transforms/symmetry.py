@@ -1,0 +1,82 @@
+"""Products of a matrix with its own transpose."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+from workbench.analysis.products import Product, products
+from workbench.errors import NotApplicable
+from workbench.ir import Axis, Int, Node, Scalar
+from workbench.ir.integers import ceil_div, evaluate, product
+from workbench.ir.kernel import unused_names
+from workbench.ir.scalar import as_scalar, guarded, inside, reduce, select
+from workbench.ir.simplify import simplify, substitute
+from workbench.transforms.base import AtNode, Draft, Keeps
+from workbench.transforms.surgery import Operation, with_replaced
+
+_BLOCK = 64
+_LEAST_DEPTH, _WORTH_THE_COPIES = 256, 0.75
+
+
+@dataclass(frozen=True)
+class MirrorProduct(AtNode):
+    """Compute about half of a symmetric product, such as `x.T @ x`, and mirror the rest.
+
+    Each row of blocks takes those from the diagonal to halfway round, so that all rows are equally long.
+    """
+
+    keeps = Keeps.ROUNDING
+
+    @classmethod
+    def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
+        if not products(node.kernel) or not cls(node.name).applies(graph):
+            return []
+        found, row, _ = cls(node.name).parts(graph)
+        depth = evaluate(product(axis.extent for axis in found.summed), graph.sizes)
+        rows = evaluate(row.extent, graph.sizes)
+        blocks = -(-rows // _BLOCK)
+        share = blocks * (blocks // 2 + 1) * (_BLOCK / rows) ** 2
+        return [cls(node.name)] if depth >= _LEAST_DEPTH and share < _WORTH_THE_COPIES else []
+
+    def parts(self, graph: Draft) -> tuple[Product, Axis, Axis]:
+        kernel = graph.computed(self.node).kernel
+        for found in products(kernel) if kernel.is_map and len(kernel.stages[0].reductions) == 1 else ():
+            rows, columns = found.own_axes(0), found.own_axes(1)
+            if len(rows) == len(columns) == 1 and found.stage.reductions[0].args[0].op == "mul":
+                (row,), (column,), (left, right) = rows, columns, found.factors
+                in_scope = found.free_axes[0].union(columns).issubset(kernel.axes)
+                if in_scope and row.extent == column.extent and substitute(left, {row: column}) is right:
+                    return found, row, column
+        raise NotApplicable(f"{self.node} is not one product of a matrix with its own transpose")
+
+    def check(self, graph: Draft) -> None:
+        _, row, _ = self.parts(graph)
+        if evaluate(row.extent, graph.sizes) <= 2 * _BLOCK:
+            raise NotApplicable(f"{self.node} has too few rows for any block of {_BLOCK} to be spared")
+
+    def rewrite(self, graph: Draft) -> None:
+        (found, row, column), operation = self.parts(graph), Operation(graph, graph[self.node])
+        part, (whole,) = operation.part, operation.part.stages
+        (total,) = whole.reductions
+        batch = [axis for axis in part.axes if axis in total.axes - {row, column}]
+        count, names = ceil_div(row.extent, _BLOCK), unused_names("b", {a.name for a in operation.node.kernel.all_axes})
+        block, away, down, across = (Axis(next(names), n) for n in (count, count // 2 + 1, _BLOCK, _BLOCK))
+        graph.remove(operation.node)
+
+        position = _BLOCK * block + down
+        element = guarded(substitute(total.args[0].args[0], {row: position}), simplify(inside(position, row.extent)))
+        rows = operation.outline(element, [*batch, block, down, *found.summed], "rows")
+        columns = operation.outline(element, [*batch, block, *found.summed, down], "columns")
+        term = (
+            rows[[*batch, block, down, *found.summed]]
+            * columns[[*batch, (block + away) % count, *found.summed, across]]
+        )
+        half = operation.outline(reduce("add", found.summed, term), [*batch, block, away, down, across], "half")
+
+        def computed(first: Int, second: Int) -> tuple[Scalar, Scalar]:
+            distance = (second // _BLOCK - first // _BLOCK) % count
+            near = as_scalar(distance) < as_scalar(away.extent)
+            return near, half.load([*batch, first // _BLOCK, distance, first % _BLOCK, second % _BLOCK], near)
+
+        mirrored = select(*computed(row, column), computed(column, row)[1])
+        graph.update(operation.add(part.axes, [with_replaced(whole, {total: mirrored})], part.outputs), label="mirror")
