@@ -3,7 +3,7 @@ import pytest
 from steps import assert_computes, assert_refuses, only_node, softmax
 
 import workbench as wb
-from support import build, labels, normal
+from support import MACHINE, build, labels, normal
 from workbench.ops import Gather, Pad, Scan, Softmax, primitive
 from workbench.transforms import (
     AbsorbView,
@@ -162,3 +162,19 @@ def test_a_fused_gather_still_checks_its_indices():
     assert ws.compile("cpu")({"x": [3], "places": [4, -5]})["y"].tolist() == [6, 6]
     with pytest.raises(wb.WorkbenchError, match="index 9 is out of range"):
         ws.compile("cpu")({"x": [3], "places": [1, 9]})
+
+
+def test_a_large_matrix_of_pairs_is_summed_row_by_row_without_being_stored():
+    def pull(places):
+        offset = places[None] - places[:, None]
+        return np.sum(offset / (np.sum(offset * offset, axis=2) + 0.1)[:, :, None], axis=1)
+
+    def weighted(places):
+        offset = places[None] - places[:, None]
+        return np.sum(offset * (1 / (np.sum(offset * offset, axis=2) + 0.1))[:, :, None], axis=1)
+
+    places = normal(701, 3, dtype=np.float64)
+    for function in (pull, weighted):
+        ws = wb.trace(function, places, machine=MACHINE)
+        assert ws.optimize("cpu").after.bytes < 701 * 701
+        np.testing.assert_allclose(ws.compile("cpu")(places), function(places), atol=1e-11)

@@ -7,6 +7,7 @@ import workbench as wb
 from support import MACHINE, labels, normal
 from workbench.analysis.machine import stock_machine
 from workbench.errors import NotApplicable
+from workbench.ir import Nest, Schedule
 from workbench.ir.wavefronts import wavefront_of
 from workbench.transforms import Draft, Everywhere, Recompute, SetSchedule
 from workbench.transforms.scheduling import Loops
@@ -17,6 +18,12 @@ def lopsided(a, b):
     for _ in range(3):
         for old, new in ((a, b), (b, a)):
             new[2:-1, 1:] = 0.25 * (old[:-3, 1:] + old[3:, 1:] - old[2:-1, :-1] + old[2:-1, 1:])
+    return a
+
+
+def cube(a, b):
+    for old, new in ((a, b), (b, a)) * 3:
+        new[1:-1, 1:-1, 1:] = 0.25 * (old[2:, 1:-1, 1:] + old[:-2, 1:-1, :-1] + old[1:-1, 2:, 1:] + old[1:-1, :-2, 1:])
     return a
 
 
@@ -94,10 +101,24 @@ def test_refusals():
             ws.apply(step)
 
 
-def test_with_a_small_second_cache_tiles_have_whole_rows():
-    machine = replace(stock_machine("avx2-8core"), cores=2)
-    arrays = [normal(1500, 1500, seed=seed, dtype=np.float64) for seed in (0, 1)]
-    ws = wb.trace(lopsided, *arrays, machine=machine)
+@pytest.mark.parametrize(("function", "shape"), [(lopsided, (1500, 1501)), (cube, (130, 131, 133))])
+@pytest.mark.parametrize("cores", [2, 7])
+def test_optimize_runs_a_large_grid_as_wavefronts_that_fit_the_cache(function, shape, cores):
+    machine = stock_machine("avx2-8core").on_cores(cores)
+    arrays = [normal(*shape, seed=seed, dtype=np.float64) for seed in (0, 1)]
+    ws = wb.trace(function, *arrays, machine=machine)
     ws.optimize("cpu")
-    assert {local.shape[1] for node in ws.graph.nodes.values() for local in node.kernel.locals} == {1500}
-    np.testing.assert_array_equal(ws.compile("cpu")(*(each.copy() for each in arrays)), lopsided(*arrays))
+    first = next(iter(ws.graph.nodes.values()))
+    kept = sum(wavefront_of(first.kernel).folded(local).type.nbytes for local in first.kernel.locals)
+    assert first.kernel.schedule.wavefront and kept < machine.core_cache_bytes
+    assert ws.cost().nodes[first.name].traffic["L2"] < 2 * ws.cost().nodes[first.name].bytes
+    np.testing.assert_array_equal(ws.compile("cpu")(*(each.copy() for each in arrays)), function(*arrays))
+
+
+def test_a_wavefront_refuses_locals_that_are_used_twice_and_vectors_along_it():
+    ws, first = sweeps(lopsided, *np.zeros((2, 40, 40)))
+    for wavefront, nest, reason in [(False, Nest(), "fixed shifts"), (True, Nest(vector="x0"), "without vectors")]:
+        ws.apply(TileSweeps(first, 4, (40, 40), wavefront))
+        with pytest.raises(NotApplicable, match=reason):
+            ws.apply(SetSchedule(first, Schedule((), (nest,) * len(ws.graph[first].kernel.stages), wavefront=True)))
+        ws.undo()

@@ -8,6 +8,7 @@ from functools import lru_cache
 from workbench.analysis.addressing import addressed, in_memory_order, lane_stride, loop_axis, repeating_lanes, stride
 from workbench.analysis.cycles import StageTimer
 from workbench.analysis.machine import Setting, lanes_for
+from workbench.analysis.products import multiplies_matrices
 from workbench.ir import Axis, Int, Kernel, Layout, Loop, Nest, Scalar, Schedule, Stage
 from workbench.ir.integers import calls_of, evaluate
 from workbench.ir.scalar import loads
@@ -165,6 +166,9 @@ class Planner:
             )
             nests.append(min(timers, key=StageTimer.cycles).nest)
         schedule = self.tiled(self.groups, tuple(nests), {})
+        largest = max((evaluate(buffer.type.nbytes, self.sizes) for buffer in self.kernel.inputs), default=0)
+        if len(nests) > 1 and largest > self.machine.shared_cache_bytes // 2 and not multiplies_matrices(self.kernel):
+            schedule = replace(schedule, read_ahead=True)
         local_bytes = sum(evaluate(local.type.nbytes, self.sizes) for local in self.kernel.locals)
         in_step = replace(schedule, wavefront=True)
         crowded = local_bytes > self.machine.core_cache_bytes // 2

@@ -12,6 +12,7 @@ _RESERVED = re.compile(
     r"auto|break|case|char|const|continue|default|do|double|else|enum|extern|float|for|goto|if|inline|int|long|register"
     r"|restrict|return|short|signed|sizeof|static|struct|switch|typedef|union|unsigned|void|volatile|while|bool|true"
     r"|false|asm|typeof|linux|unix|task|first_task|last_task|fault|scratch|sizes|buffers|settled|index_\w+|[A-Z_]{4,}"
+    r"|prefetch_run"
     r"|u?idx|align(as|of)|(and|or|xor|not)(_eq)?|bit(and|or)|catch|char(8|16|32)_t|class|compl|concept|const(expr|eval|init)"
     r"|\w+_cast|co_(await|return|yield)|decltype|delete|explicit|export|friend|mutable|namespace|new|noexcept|nullptr"
     r"|operator|private|protected|public|requires|static_assert|template|this|thread_local|throw|try|typeid|typename"

@@ -45,7 +45,8 @@ class Schedule:
     With a `band`, that many tiles of the last loop but one run before the last loop moves on, so that they share
     what it reads. `prefetch` names an input that the last loop cuts into panels: while one is in use, the next is
     fetched into cache. `in_place` names an input whose memory the first output may take over. In a `wavefront`, the
-    stages advance together along their first axes, and each local keeps only the slices that are still needed.
+    stages advance together along their first axes, and each local keeps only the slices that are still needed. With
+    `read_ahead`, a task, or a step of its wavefront, fetches the next one's inputs bit by bit as it computes.
     """
 
     loops: tuple[Loop, ...]
@@ -55,6 +56,7 @@ class Schedule:
     prefetch: str | None = None
     in_place: str | None = None
     wavefront: bool = False
+    read_ahead: bool = False
 
 
 def _one_of(mapping: object, **allowed: Sequence[int]) -> str | None:

@@ -108,7 +108,7 @@ def schedule_lines(schedule: Schedule) -> list[str]:
     )
     head = f"{'threads' if schedule.threaded else 'one thread'} over {loops}" if loops else "one task"
     head += f"; bands of {schedule.band} tiles" if schedule.band > 1 else ""
-    head += "; stages in a wavefront" * schedule.wavefront
+    head += "; stages in a wavefront" * schedule.wavefront + "; reads ahead" * schedule.read_ahead
     head += f"; in place over {schedule.in_place}" if schedule.in_place else ""
     return [
         f"schedule: {head}" + (f"; prefetch {schedule.prefetch}" if schedule.prefetch else ""),

@@ -12,7 +12,7 @@ from workbench.ir.builder import merged_origins
 from workbench.ir.integers import evaluate, product
 from workbench.ir.kernel import map_kernel
 from workbench.ir.scalar import loads
-from workbench.ops import Copy
+from workbench.ops import Copy, Tensor
 from workbench.transforms.base import AtNode, Draft, Transform
 from workbench.transforms.gradients.tape import is_recomputed
 from workbench.transforms.surgery import Operation, value_number, with_replaced, without_dead_stores
@@ -30,6 +30,13 @@ def fold(graph: Draft, node: Node) -> None:
     graph.remove(node)
     for position, value in enumerate(node.outputs):
         graph.add_constant(value, Derived(node.kernel, operands, position), graph.values[value].layout)
+
+
+def folded(graph: Draft, tensor: Tensor) -> Tensor:
+    """A tensor that was just made from constants, as a constant itself."""
+    if producer := graph.producer(tensor.name):
+        fold(graph, producer)
+    return tensor
 
 
 @dataclass(frozen=True)
@@ -84,7 +91,7 @@ class FoldConstantSums(AtNode):
         axes = [axis for axis in part.axes if axis in total.axes]
         graph.remove(node)
         known = operation.outline(total, axes, "sums")
-        fold(graph, graph.producer(operation.tensor(known).name) or node)
+        folded(graph, operation.tensor(known))
         operation.add(part.axes, [with_replaced(part.stages[0], {total: known[axes]})], part.outputs)
         graph.prune(node.inputs)
 

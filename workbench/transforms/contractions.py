@@ -11,10 +11,10 @@ from workbench.errors import NotApplicable
 from workbench.ir import Int, Node, Sizes
 from workbench.ir.integers import evaluate
 from workbench.ir.types import BOOL, is_narrow
-from workbench.ops import Conv, Einsum, Pointwise, Tensor, Transpose, concat
-from workbench.ops.elementwise import placeholder
+from workbench.ops import Conv, Einsum, Tensor, Transpose, concat
 from workbench.transforms.base import AtNode, Draft, Keeps, Transform
-from workbench.transforms.cleanup import fold
+from workbench.transforms.cleanup import folded
+from workbench.transforms.recognize import combined_with
 
 _MOST_OPERANDS = 8
 _WORTH_REORDERING = 0.7
@@ -152,13 +152,8 @@ def _other_extents(graph: Draft, node: Node, dimension: int) -> list[Int]:
 
 def _bias_after(graph: Draft, node: Node) -> tuple[Node, str] | None:
     """The node that adds a constant vector along the last dimension of a product's result, and that vector."""
-    result = graph.type(node.outputs[0])
-    adder = graph.sole_reader(node.outputs[0])
-    if adder is None or not isinstance(adder.op, Pointwise) or len(set(adder.inputs)) != 2:
-        return None
-    (bias,), formula = set(adder.inputs) - set(node.outputs), adder.op.formula
-    adds = formula.op == "add" and set(formula.args) == {placeholder(place, result.dtype) for place in (0, 1)}
-    return (adder, bias) if adds and bias in graph.constants and graph.type(bias).shape == result.shape[-1:] else None
+    found, last = combined_with(graph, node.outputs[0], "add"), graph.type(node.outputs[0]).shape[-1:]
+    return found if found and found[1] in graph.constants and graph.type(found[1]).shape == last else None
 
 
 @dataclass(frozen=True)
@@ -207,9 +202,7 @@ class MergeProducts(Transform):
         biases = [found for node in nodes if along_last and (found := _bias_after(graph, node))]
 
         def side_by_side(values: Iterable[str], dimension: int) -> Tensor:
-            joined = concat([graph.tensor(value) for value in values], dimension)
-            fold(graph, graph.producer(joined.name) or nodes[0])
-            return joined
+            return folded(graph, concat([graph.tensor(value) for value in values], dimension))
 
         with graph.standing_for(nodes, f"{nodes[0].name}/merged"):
             columns = zip(*(node.inputs[1:] for node in nodes), strict=True)

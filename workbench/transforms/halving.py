@@ -4,14 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
-import numpy as np
-
 from workbench.analysis.products import products
 from workbench.errors import NotApplicable
 from workbench.ir import Buffer, Derived, DType, Kernel, Node, Scalar, Stage, interning
 from workbench.ir.kernel import grid, input_buffers, map_kernel
 from workbench.ir.scalar import loads, rewrite
-from workbench.ir.types import FLOAT32
+from workbench.ir.types import FLOAT32, named_type
 from workbench.transforms.base import Draft, Keeps, Transform
 
 FORMATS = ("float16", "bfloat16")
@@ -84,9 +82,7 @@ class HalvePrecision(Transform):
 
     @property
     def dtype(self) -> DType:
-        import ml_dtypes
-
-        return np.dtype(np.float16 if self.format == "float16" else ml_dtypes.bfloat16)
+        return named_type(self.format)
 
     def rewrite(self, graph: Draft) -> None:
         node, dtype = graph[self.node], self.dtype

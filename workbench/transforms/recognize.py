@@ -70,6 +70,16 @@ class Recognize(Transform, abstract=True):
         return f"{self.title()}: {len(self.between(graph)) + 1} nodes up to {self.node}"
 
 
+def combined_with(graph: Draft, value: str, op: str) -> tuple[Node, str] | None:
+    """The sole reader of a value and its other operand, if all that it does is the primitive `op`."""
+    reader = graph.sole_reader(value)
+    if reader is None or not isinstance(reader.op, Pointwise) or len(set(reader.inputs)) != 2:
+        return None
+    formula, (other,) = reader.op.formula, set(reader.inputs) - {value}
+    plain = formula.op == op and set(formula.args) == {placeholder(place, graph.type(value).dtype) for place in (0, 1)}
+    return (reader, other) if plain else None
+
+
 def name_beside(node: Node, operator: Operator) -> str:
     """A name for `operator` in the layer that holds `node`."""
     return "/".join([*node.name.split("/")[:-1], type(operator).__name__])
@@ -122,13 +132,9 @@ class RecognizeNorm(Recognize):
         node, norm = graph[self.node], self.operator(graph)
         absorbed, operands, name = self.between(graph), [self.source], name_beside(node, norm)
         for op in ("mul", "add"):
-            value, found = node.outputs[0], graph.type(self.source)
-            reader = graph.sole_reader(value)
-            if reader is None or not isinstance(reader.op, Pointwise) or len(set(reader.inputs)) != 2:
+            found = combined_with(graph, node.outputs[0], op)
+            if found is None or not stretches_to(graph.type(found[1]).shape, graph.type(self.source).shape):
                 break
-            formula, (other,) = reader.op.formula, set(reader.inputs) - {value}
-            plain = formula.op == op and set(formula.args) == {placeholder(place, found.dtype) for place in (0, 1)}
-            if not plain or not stretches_to(graph.type(other).shape, found.shape):
-                break
+            reader, other = found
             absorbed, operands, node = [*absorbed, node], [*operands, other], reader
         graph.replace(node, norm, operands, absorbed=absorbed, name=name)

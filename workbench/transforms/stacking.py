@@ -10,14 +10,8 @@ from workbench.ir import ROW_MAJOR, Axis, Buffer, Kernel, Node
 from workbench.ir.kernel import unused_names
 from workbench.ops import Tensor, concat
 from workbench.transforms.base import Draft, Keeps, Transform
-from workbench.transforms.cleanup import fold
+from workbench.transforms.cleanup import folded
 from workbench.transforms.surgery import moved
-
-
-def folded(tensor: Tensor) -> Tensor:
-    if producer := tensor.graph.producer(tensor.name):
-        fold(tensor.graph, producer)  # type: ignore[arg-type]
-    return tensor
 
 
 @dataclass(frozen=True)
@@ -78,8 +72,8 @@ class StackProducts(Transform):
             stages = moved(stages, buffer, grown[buffer], [part], range(buffer.rank))
         for place in places:
             with graph.standing_for(nodes, f"{nodes[0].name}/stacked"):
-                parts = [folded(graph.tensor(node.inputs[place]).unsqueeze([0])) for node in nodes]
-                operands[place] = folded(concat(parts, 0)).name
+                parts = [folded(graph, graph.tensor(node.inputs[place]).unsqueeze([0])) for node in nodes]
+                operands[place] = folded(graph, concat(parts, 0)).name
         inputs, outputs = (tuple(grown.get(each, each) for each in buffers) for buffers in (old.inputs, old.outputs))
         with graph.standing_for(nodes, f"{nodes[0].name}/stacked"):
             kernel = Kernel(inputs, outputs, (part, *old.axes), tuple(stages))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from workbench.analysis.cost import node_cost
-from workbench.analysis.machine import LINE_BYTES
+from workbench.analysis.machine import LINE_BYTES, Machine
 from workbench.errors import NotApplicable
 from workbench.ir import Axis, Buffer, Int, Node, Scalar, Stage
 from workbench.ir.builder import merged_origins
@@ -20,10 +20,9 @@ from workbench.ir.types import concrete
 from workbench.transforms.base import Draft, Transform
 from workbench.transforms.surgery import opened, seal
 
-MOST_SWEEPS = 12
-_CACHE_SHARE = 0.6  # of a core's own cache, for the two locals; the rest is for what streams past
-_LONGEST_ROW_BYTES = 3072
-_ROOMY_CACHE_BYTES = 1 << 20
+MOST_SWEEPS = 24
+_CACHE_SHARE = 0.75  # of a core's own cache, for the locals and what streams past them
+_LONGEST_ROW_BYTES = 3072  # in three dimensions or more
 _LEAST_GAIN = 1.15
 
 type Offsets = tuple[int, ...]
@@ -64,19 +63,22 @@ def _sweep(node: Node, values: list[str], earlier: Sequence[Sweep]) -> Sweep:
 
 
 def _sweeps(graph: Draft, first: Node, values: list[str]) -> Iterator[Sweep]:
-    """From `first` on, each the first reader of the one before. It raises where the chain ends."""
+    """From `first` on, each the next reader of those before, the oldest first. It raises where the chain ends."""
     chain = [_sweep(first, values, [])]
     while True:
         yield chain[-1]
         nodes = [each.node for each in chain]
-        readers = graph.readers(nodes[-1].outputs[0])
-        for reader in readers:
+        refusal = NotApplicable(f"no sweep follows straight after {nodes[-1].name}")
+        for reader in (each for node in nodes for each in graph.readers(node.outputs[0]) if each not in nodes):
             others = [source for value in reader.inputs if (source := graph.producer(value)) and source not in nodes]
             if not any(graph.first_leading_to([first], source) for source in others):
-                chain.append(_sweep(reader, values, chain))
-                break
+                try:
+                    chain.append(_sweep(reader, values, chain))
+                    break
+                except NotApplicable as reason:
+                    refusal = reason
         else:
-            raise NotApplicable(f"no sweep follows straight after {nodes[-1].name}")
+            raise refusal
 
 
 def _halos(chain: Sequence[Sweep]) -> dict[Buffer, Offsets]:
@@ -91,6 +93,30 @@ def _halos(chain: Sequence[Sweep]) -> dict[Buffer, Offsets]:
 
 def _box(tiles: Offsets, halo: Offsets, shape: Offsets) -> Offsets:
     return tuple(min(tile + 2 * h, extent) for tile, h, extent in zip(tiles, halo, shape, strict=True))
+
+
+def _pieces(shape: Offsets, lengths: Iterable[int]) -> Offsets:
+    """How many tiles of these lengths there are along each dimension; and, given those numbers, even lengths."""
+    return tuple(-(-extent // length) for extent, length in zip(shape, lengths, strict=True))
+
+
+def _fitting_tiles(machine: Machine, result: Buffer, halos: Sequence[Offsets]) -> Iterator[Offsets]:
+    """Tiles whose wavefront stays in a core's cache, as many as the cores share evenly. A line has just two locals."""
+    shape, item, halo = concrete(result.shape, {}), result.dtype.itemsize, halos[0]
+    room = int(_CACHE_SHARE * machine.core_cache_bytes) // item
+    if len(shape) == 1:
+        wanted = [room // 4]
+    else:
+        room //= 2 * halo[0] + len(halos) + 4  # the slices of all sweeps, and of the grid as it comes and goes
+        row = room - 2 * halo[1] if len(shape) == 2 else min(shape[-1], _LONGEST_ROW_BYTES // item)
+        side = (room / max(min(row + 2 * halo[-1], shape[-1]), 1)) ** (1 / max(len(shape) - 2, 1))
+        wanted = [shape[0], *(int(side) - 2 * h for h in halo[1:-1]), row]
+    if min(wanted) >= 1:
+        first, *others = _pieces(shape, wanted)
+        spare = machine.cores // math.gcd(first * math.prod(others), machine.cores)
+        yield _pieces(shape, [first * spare, *others])
+        if others:
+            yield _pieces(shape, [first, others[0] + -others[0] % machine.cores, *others[1:]])
 
 
 @dataclass(frozen=True)
@@ -114,42 +140,30 @@ class TileSweeps(Transform):
         cost, machine = node_cost(graph, node, graph.setting), graph.machine
         if cost.bytes <= machine.shared_cache_bytes // 2:
             return []
-        # Tiles that fit a small L2 are so narrow that memory cannot stream them. Whole rows in L3 then do better.
-        small = machine.core_cache_bytes < _ROOMY_CACHE_BYTES and node.kernel.outputs[0].rank == 2
-        wide = small and machine.shared_cache_bytes // machine.cores >= 8 * _ROOMY_CACHE_BYTES
         chain: list[Sweep] = []
         with suppress(NotApplicable):
-            chain.extend(itertools.islice(_sweeps(graph, node, []), MOST_SWEEPS * (1 + wide)))
+            chain.extend(itertools.islice(_sweeps(graph, node, []), MOST_SWEEPS))
         in_cache = max(cost.bytes / machine.cache_bytes_per_second, 4 * cost.flops / machine.flops_per_second)
         from_memory = cost.bytes / machine.memory_bytes_per_second
         options = {}
         for count in range(2, len(chain) + 1):
             halos, shape = list(_halos(chain[:count]).values()), concrete(chain[0].result.shape, {})
-            if any(halos[0]) and (tiles := cls.fitting_tiles(graph, chain[0].result, halos[0], wide)):
-                work = [math.prod(_box(tiles, halo, shape)) / math.prod(tiles) for halo in halos]
-                options[cls(node.name, count, tiles)] = (in_cache * sum(work) + from_memory * work[0]) / count
+            for tiles in _fitting_tiles(machine, chain[0].result, halos) if any(halos[0]) else ():
+                share = -(-math.prod(_pieces(shape, tiles)) // machine.cores) * machine.cores / math.prod(shape)
+                work = [
+                    share * math.prod(_box(tiles, halo, shape)) for halo in halos
+                ]
+                step = cls(node.name, count, tiles, wavefront=len(shape) > 1)
+                options[step] = (in_cache * sum(work) + from_memory * work[0]) / count
         best = min(options, key=options.__getitem__, default=None)
         return [best] if best and _LEAST_GAIN * options[best] < max(from_memory, in_cache) else []
-
-    @staticmethod
-    def fitting_tiles(graph: Draft, result: Buffer, halo: Offsets, wide: bool) -> Offsets | None:
-        """Long rows, and equal lengths along the other dimensions, evened out so that the last tile is a whole one."""
-        shape, item = concrete(result.shape, {}), result.dtype.itemsize
-        cache = _ROOMY_CACHE_BYTES * 8 if wide else graph.machine.core_cache_bytes
-        room, longest = _CACHE_SHARE * cache / (2 * item), _LONGEST_ROW_BYTES * (8 if wide else 1)
-        row = min(shape[-1], longest // item) if len(shape) > 1 else int(room) // 2
-        side = (room / _box((row,), halo[-1:], shape[-1:])[0]) ** (1 / max(len(shape) - 1, 1))
-        wanted = [*(int(side) - 2 * h for h in halo[:-1]), row]
-        if min(wanted) < 1:
-            return None
-        return tuple(-(-extent // -(-extent // tile)) for tile, extent in zip(wanted, shape, strict=True))
 
     def chain(self, graph: Draft, values: list[str]) -> list[Sweep]:
         return list(itertools.islice(_sweeps(graph, graph.computed(self.node), values), self.sweeps))
 
     def check(self, graph: Draft) -> None:
-        if not isinstance(self.sweeps, int) or not 2 <= self.sweeps <= 8 * MOST_SWEEPS:
-            raise NotApplicable(f"the number of sweeps must be from 2 to {8 * MOST_SWEEPS}, not {self.sweeps!r}")
+        if not isinstance(self.sweeps, int) or not 2 <= self.sweeps <= 4 * MOST_SWEEPS:
+            raise NotApplicable(f"the number of sweeps must be from 2 to {4 * MOST_SWEEPS}, not {self.sweeps!r}")
         shape = self.chain(graph, [])[0].result.shape
         if len(self.tiles) != len(shape) or not all(isinstance(tile, int) and tile >= 1 for tile in self.tiles):
             raise NotApplicable(f"the grid {list(shape)} needs {len(shape)} tile lengths of at least 1")

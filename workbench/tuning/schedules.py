@@ -57,6 +57,7 @@ def neighbours(
         replace(schedule, band=n) for n in (2 * schedule.band, schedule.band // 2)
     )
     moves["no prefetch"] = replace(schedule, prefetch=None)
+    moves["reading ahead"] = replace(schedule, read_ahead=not schedule.read_ahead and len(schedule.nests) > 1)
     moves["threads"] = replace(schedule, threaded=not schedule.threaded)
     moves["shorter"] = _with_block(schedule, lambda nest: nest.rows - 1, lambda nest: nest.vectors)
     moves["taller"] = _with_block(schedule, lambda nest: nest.rows + 1, lambda nest: nest.vectors)

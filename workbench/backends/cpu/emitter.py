@@ -9,12 +9,13 @@ from workbench.analysis.addressing import address, addressed, digits_of, loop_ax
 from workbench.analysis.cost import count_flops
 from workbench.analysis.machine import lanes_for
 from workbench.backends.code import Code
+from workbench.backends.cpu.lookahead import start_reading_ahead
 from workbench.backends.cpu.nests import NestEmitter, NestPrinter, Panels, Tiling
 from workbench.backends.memory import ALIGNMENT
 from workbench.backends.printer import c_type
 from workbench.ir import ROW_MAJOR, Axis, Buffer, Int, Kernel, Layout, Scalar, Schedule, Stage, Symbol
-from workbench.ir.integers import ceil_div, maximum, minimum, product, total
-from workbench.ir.kernel import loop_over
+from workbench.ir.integers import calls_of, ceil_div, maximum, minimum, product, total
+from workbench.ir.kernel import loop_over, real_axes
 from workbench.ir.primitives import LIBRARY_CALL_CYCLES, PRIMITIVES
 from workbench.ir.scalar import TRUE, as_scalar
 from workbench.ir.wavefronts import wavefront_of
@@ -154,7 +155,10 @@ class Emitter:
         out, lags = self.out, self.wavefront.lags if self.wavefront else ()
         ends = (stage.axes[0].extent + lag for stage, lag in zip(stages, lags, strict=False))
         step = loop_over("(step)", steps := reduce(maximum, ends, 1))
+        self.name_corners(stages)
         with out.loop(step, steps):
+            if self.schedule.read_ahead:
+                self.read_ahead(stages, step)
             for place, (stage, nest) in enumerate(zip(stages, self.schedule.nests, strict=True)):
                 if any(axis.extent == 0 for axis in self.kernel.axes + stage.axes):
                     continue
@@ -168,6 +172,22 @@ class Emitter:
                         stage = Stage(stage.axes[1:], stage.stores)
                         nest = replace(nest, order=tuple(name for name in nest.order if name != first.name))
                     NestEmitter(out, stage, nest, self.tiled, panels).emit()
+
+    def name_corners(self, stages: list[Stage]) -> None:
+        """Where a tile starts is in every address, so it gets a name."""
+        numbers = set(real_axes(tiling.number for tiling in self.tilings))
+        calls = (call for stage in stages for node in stage.body if node.op == "index" for call in calls_of(node.data))
+        for call in dict.fromkeys(calls):
+            if call.kind in ("min", "max") and call.axes and numbers.issuperset(call.axes):
+                self.out.corners[call] = self.out.declare("corner", "i64", self.out.call(call))
+
+    def read_ahead(self, stages: list[Stage], step: Int) -> None:
+        """What follows is a wavefront's next step, or else the next tile of the last loop."""
+        following = [{axis: axis + 1 for axis in real_axes(each.number for each in self.tilings)[-1:]}] * len(stages)
+        if self.wavefront:
+            following = [{s.axes[0]: step + 1 - lag} for s, lag in zip(stages, self.wavefront.lags, strict=True)]
+        inputs, tile = {buffer.name for buffer in self.kernel.inputs}, real_axes(each.offset for each in self.tiled)
+        start_reading_ahead(self.out, zip(stages, following, strict=True), inputs, set(tile))
 
     def find_tiles(self, task: Axis) -> Panels | None:
         """Define which tile of each parallel loop the task is."""

@@ -1,12 +1,14 @@
 """Rows with edges, as in a stencil: whole vectors with no masks in the middle, and single elements around them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from workbench.analysis.addressing import stride
 from workbench.analysis.edges import Edge, edges_of, interior
 from workbench.backends.cpu.vectors import VectorPrinter
-from workbench.ir import Axis, Int, Stage
+from workbench.ir import Axis, Int, Stage, Store
 from workbench.ir.integers import ceil_div, is_nonnegative, maximum, minimum, split_linear
+from workbench.ir.scalar import loads
 
 _LEAST_VECTORS = 2
 
@@ -60,6 +62,17 @@ def _overlapping_vectors(out: VectorPrinter, stage: Stage, axis: Axis, first: st
     out.code.line(f"{point} = {stop};")
 
 
+def _write_by_cases(out: VectorPrinter, store: Store) -> None:
+    """A border is most often a copy, so a branch spares it the interior's whole formula."""
+    if store.value.op != "select" or loads(store.value.args[0]):
+        return out.write(store)
+    condition, *values = store.value.args
+    for opening, value in zip((f"if ({out.value(condition)})", "else"), values, strict=True):
+        with out.block(opening):
+            _write_by_cases(out, replace(store, value=value))
+    return None
+
+
 def emit_peeled(out: VectorPrinter, stage: Stage, edges: list[Edge], axis: Axis, limit: Int) -> None:
     """Vectors overlap at the ends of the interior, unless computing a point twice would change it."""
     inner, lanes = interior(stage, edges), out.lanes
@@ -80,4 +93,4 @@ def emit_peeled(out: VectorPrinter, stage: Stage, edges: list[Edge], axis: Axis,
             out.code.line(f"{point}--;")
             out.code.line("continue;")
         for store in stage.stores:
-            out.write(store)
+            _write_by_cases(out, store)

@@ -4,13 +4,15 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from workbench.analysis.addressing import stride
 from workbench.backends.cpu.interiors import edges_to_peel, emit_peeled
+from workbench.backends.cpu.lookahead import roughly
 from workbench.backends.cpu.reductions import Block, ReductionPrinter
 from workbench.backends.cpu.transposes import emit_transposed
 from workbench.ir import Axis, Int, Nest, Scalar, Stage
-from workbench.ir.integers import ceil_div, is_nonnegative, minimum, product
+from workbench.ir.integers import Call, ceil_div, is_nonnegative, minimum, product
 from workbench.ir.kernel import loop_over
 from workbench.ir.primitives import PRIMITIVES
 from workbench.ir.scalar import apply, loads, walk
@@ -78,6 +80,13 @@ class NestPrinter(ReductionPrinter):
     unrolled: tuple[tuple[str, int], ...] = ()
     has_locals = False
 
+    @cached_property
+    def corners(self) -> dict[Call, str]:
+        return {}
+
+    def call(self, call: Call) -> str:
+        return self.corners.get(call) or super().call(call)
+
     @contextmanager
     def loop(
         self, axis: Int, stop: Int | str, start: Int | str = 0, *, unroll: bool = False, hint: str = ""
@@ -119,6 +128,7 @@ class NestEmitter:
                 if span is self.vector:
                     innermost = name == next(iter(innermost_first)) and not self.row
                     if innermost and (edges := edges_to_peel(self.stage, span.offset, out.lanes)):
+                        out.read_ahead(roughly(span.offset.extent))
                         emit_peeled(out, self.stage, edges, span.offset, span.limit)
                         return
                     loops.enter_context(self.vector_loop(span))
@@ -131,6 +141,8 @@ class NestEmitter:
             elif self.blocked:
                 self.register_blocks([1], 1)
             else:
+                if self.vector:
+                    out.read_ahead(out.lanes)
                 self.stores()
 
     def start_scans(self) -> None:

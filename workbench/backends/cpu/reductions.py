@@ -177,6 +177,8 @@ class ReductionPrinter(VectorPrinter):
                 nested = {part: self.accumulate(part, block) for part in within if block.row and part not in self.names}
                 if prefetch:
                     self.code.line(f"PREFETCH({prefetch[0]}), {prefetch[0]} += {prefetch[1]};")
+                if vector and not within and isinstance(block.rows, int) and isinstance(block.vectors, int):
+                    self.read_ahead(self.lanes * block.rows * block.vectors)
                 with self.points(block) as at:
                     self.names.update({part: result(at).data for part, result in nested.items()})
                     for load, (pointer, offset) in pointers.items():

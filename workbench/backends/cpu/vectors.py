@@ -1,5 +1,6 @@
 """Printing bodies whose value differs from lane to lane, with the compiler's vector types."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -25,6 +26,11 @@ class VectorPrinter(ScalarPrinter):
         self.lanes, self.lane = lanes, Axis("(lane)", lanes)
         self.active: Int | None = None
         self.streams: str | None = None  # the buffer whose whole vectors are written past the cache
+        self.ahead: dict[str, float] = {}  # pointers to what is fetched early, and their bytes for each point computed
+
+    def read_ahead(self, points: int) -> None:
+        for pointer, rate in self.ahead.items():
+            self.code.line(f"{pointer} = prefetch_run({pointer}, {math.ceil(rate * points)});")
 
     def is_vector(self, node: Scalar) -> bool:
         return self.lane in node.axes and self.lane not in self.names
