@@ -153,8 +153,8 @@ class Emitter:
 
     def run_stages(self, stages: list[Stage], panels: Panels | None) -> None:
         out, lags = self.out, self.wavefront.lags if self.wavefront else ()
-        ends = (stage.axes[0].extent + lag for stage, lag in zip(stages, lags, strict=False))
-        step = loop_over("(step)", steps := reduce(maximum, ends, 1))
+        ends: list[Int] = [1, *(stage.axes[0].extent + lag for stage, lag in zip(stages, lags, strict=False))]
+        step = loop_over("(step)", steps := reduce(maximum, ends))
         self.name_corners(stages)
         with out.loop(step, steps):
             if self.schedule.read_ahead:
