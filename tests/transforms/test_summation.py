@@ -41,3 +41,9 @@ def test_refusals():
         ws.apply(SplitReduction("neg"))
     with pytest.raises(NotApplicable, match="a chunk at a time"):
         ws.apply(ShareChunks("matmul", "matmul_1"))
+
+
+def test_a_very_long_sum_down_columns_is_split_again_and_again():
+    ws = build(lambda x: x.sum([0]), x=[2_000_000, 20_000])
+    ws.optimize("cpu")
+    assert len(ws.graph.nodes) > 4

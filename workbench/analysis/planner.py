@@ -8,8 +8,7 @@ from functools import lru_cache
 from workbench.analysis.addressing import addressed, in_memory_order, lane_stride, loop_axis, repeating_lanes, stride
 from workbench.analysis.cycles import StageTimer
 from workbench.analysis.machine import Setting, lanes_for
-from workbench.analysis.products import multiplies_matrices
-from workbench.ir import Axis, Int, Kernel, Layout, Loop, Nest, Scalar, Schedule, Stage
+from workbench.ir import Axis, Buffer, Int, Kernel, Layout, Loop, Nest, Scalar, Schedule, Stage
 from workbench.ir.integers import calls_of, evaluate
 from workbench.ir.scalar import loads
 from workbench.ir.verifier import kernel_faults
@@ -20,6 +19,7 @@ _TASK_CYCLES = 1500  # enough that finding a task's indices costs nothing
 _LONGEST_RUN = 4096  # elements of an elementwise loop in one task
 _ROW_BLOCKS_A_TASK = 8
 _FEW_ROWS = 2  # they wait for memory, which gives more to two streams than to one: so a block spans two panels
+_STREAMS, _LONG_ROW = 4, 1024  # one stream gets a core only two thirds of what memory could give it
 _BAND_ROWS = 384  # rows that share a panel before it is dropped
 
 
@@ -110,10 +110,25 @@ class Planner:
         long_enough = (axis for axis in (*outer, *stage.axes) if 2 * self.extent(axis) >= self.lanes)
         return next((axis for axis in long_enough if any(stride(address, axis) == 1 for address in strided)), None)
 
+    def streaming_loop(self, stage: Stage, summed: Axis, outer: Sequence[Axis]) -> Axis | None:
+        """The loop over long rows from memory, each of which one reduction reads. Several are then read at once."""
+        if len(stage.reductions) != 1 or self.extent(summed) < _LONG_ROW:
+            return None
+        large = [load for load in loads(*stage.reductions) if self.is_in_memory(load.data) and summed in load.axes]
+        loops = reversed(stage.axes if len(self.kernel.stages) > 1 else outer)
+        return next(
+            (a for a in loops if self.extent(a) >= 2 * _STREAMS and any(a in each.axes for each in large)), None
+        )
+
+    def is_in_memory(self, buffer: Buffer) -> bool:
+        return evaluate(buffer.type.nbytes, self.sizes) > self.machine.shared_cache_bytes // 2
+
     def nest(self, stage: Stage, vector: Axis | None, outer: Sequence[Axis]) -> Nest:
         if vector is None:
             return Nest()
         if vector not in (*outer, *stage.axes):
+            if row := self.streaming_loop(stage, vector, outer):
+                return Nest((row.name,), vector.name, 2, row.name, _STREAMS)
             return Nest(vector=vector.name, vectors=self.vectors(vector, 4))
         if not stage.outermost_reductions:
             row = self.crosswise_loop(stage, vector, outer)
@@ -125,7 +140,8 @@ class Planner:
         vectors = self.vectors(vector, self.machine.block_vectors)
         reuse = self.reuse_loops(stage, vector, outer)
         if not reuse:
-            return Nest((vector.name,), vector.name, vectors)
+            packed = any(layout.block for layout in self.layouts)
+            return Nest((vector.name,), vector.name, vectors if packed else self.vectors(vector, 4))
         row = max(reversed(reuse), key=lambda axis: (axis in stage.axes, self.extent(axis)))
         if self.extent(row) <= _FEW_ROWS and self.large_packed_input(stage):
             vectors = self.vectors(vector, 2 * vectors)
@@ -166,8 +182,8 @@ class Planner:
             )
             nests.append(min(timers, key=StageTimer.cycles).nest)
         schedule = self.tiled(self.groups, tuple(nests), {})
-        largest = max((evaluate(buffer.type.nbytes, self.sizes) for buffer in self.kernel.inputs), default=0)
-        if len(nests) > 1 and largest > self.machine.shared_cache_bytes // 2 and not multiplies_matrices(self.kernel):
+        in_turn = len(nests) > 1 and not any(nest.row for nest in nests)
+        if in_turn and any(map(self.is_in_memory, self.kernel.inputs)):
             schedule = replace(schedule, read_ahead=True)
         local_bytes = sum(evaluate(local.type.nbytes, self.sizes) for local in self.kernel.locals)
         in_step = replace(schedule, wavefront=True)
@@ -185,6 +201,10 @@ class Planner:
             if loops[place].tile == 1 and wanted > 1:
                 extent: Int = self.axis(groups[place]).extent
                 loops[place] = Loop(groups[place], max(1, min(wanted, 256, extent if isinstance(extent, int) else 256)))
+            elif wanted > 1 and [(nest.vector, nest.row) for nest in nests] == [(loops[place].name, None)]:
+                # Further along the same rows, since more rows at once would be more streams than a prefetcher follows.
+                steps = -(-self.extent(self.axis(groups[place])) // loops[place].tile)
+                loops[place] = Loop(groups[place], loops[place].tile * max(min(wanted, steps), 1))
         return Schedule(tuple(loops), nests)
 
     def with_panels(self, schedule: Schedule, stage: Stage) -> Schedule:

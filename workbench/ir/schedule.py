@@ -46,7 +46,7 @@ class Schedule:
     what it reads. `prefetch` names an input that the last loop cuts into panels: while one is in use, the next is
     fetched into cache. `in_place` names an input whose memory the first output may take over. In a `wavefront`, the
     stages advance together along their first axes, and each local keeps only the slices that are still needed. With
-    `read_ahead`, a task, or a step of its wavefront, fetches the next one's inputs bit by bit as it computes.
+    `read_ahead`, a task, or a step of its wavefront, fetches the next one's operands bit by bit as it computes.
     """
 
     loops: tuple[Loop, ...]

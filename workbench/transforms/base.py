@@ -18,6 +18,9 @@ from workbench.ir.regions import DriverOperator
 from workbench.transforms.draft import Draft
 
 
+_SPARE_ROUNDS = 16  # a kind may split what it has split, as often as the logarithm of a size
+
+
 class Keeps(IntEnum):
     """How much of a result a transformation keeps."""
 
@@ -203,7 +206,7 @@ class Everywhere(Transform):
 
     def rewrite(self, graph: Draft) -> None:
         rewrite_bodies(self, graph)
-        for _ in range(len(graph.nodes) + 2):
+        for _ in range(len(graph.nodes) + _SPARE_ROUNDS):
             settled = True
             for match in self.kind.matches(graph):
                 match.rewrite(graph)

@@ -110,7 +110,7 @@ class Loops:
             nest = replace(nest, order=tuple(name for name in nest.order if name in own))
             nest = replace(nest, unroll=tuple(each for each in nest.unroll if each[0] in known))
             nest = nest if nest.vector in known else replace(nest, vector=None, vectors=1)
-            keeps_rows = nest.vector in own and nest.row in own and nest.row != nest.vector
+            keeps_rows = nest.vector in known and nest.row in own and nest.row != nest.vector
             nests.append(nest if keeps_rows else replace(nest, row=None, rows=1))
         return self.with_nests(nests)
 

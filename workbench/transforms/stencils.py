@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from workbench.analysis.cost import node_cost
-from workbench.analysis.machine import LINE_BYTES, Machine
+from workbench.analysis.machine import LINE_BYTES
 from workbench.errors import NotApplicable
 from workbench.ir import Axis, Buffer, Int, Node, Scalar, Stage
 from workbench.ir.builder import merged_origins
@@ -21,7 +21,8 @@ from workbench.transforms.base import Draft, Transform
 from workbench.transforms.surgery import opened, seal
 
 MOST_SWEEPS = 24
-_CACHE_SHARE = 0.75  # of a core's own cache, for the locals and what streams past them
+_OWN_SHARE, _SHARED_SHARE = 0.75, 0.3  # of each cache, for the locals and what streams past them
+_SHARED_SLOWDOWN = 1.15
 _LONGEST_ROW_BYTES = 3072  # in three dimensions or more
 _LEAST_GAIN = 1.15
 
@@ -100,10 +101,10 @@ def _pieces(shape: Offsets, lengths: Iterable[int]) -> Offsets:
     return tuple(-(-extent // length) for extent, length in zip(shape, lengths, strict=True))
 
 
-def _fitting_tiles(machine: Machine, result: Buffer, halos: Sequence[Offsets]) -> Iterator[Offsets]:
-    """Tiles whose wavefront stays in a core's cache, as many as the cores share evenly. A line has just two locals."""
+def _fitting_tiles(cores: int, cache_bytes: float, result: Buffer, halos: Sequence[Offsets]) -> Iterator[Offsets]:
+    """Tiles whose wavefront stays in cache, as many as the cores share evenly. A line has just two locals."""
     shape, item, halo = concrete(result.shape, {}), result.dtype.itemsize, halos[0]
-    room = int(_CACHE_SHARE * machine.core_cache_bytes) // item
+    room = int(cache_bytes) // item
     if len(shape) == 1:
         wanted = [room // 4]
     else:
@@ -113,10 +114,10 @@ def _fitting_tiles(machine: Machine, result: Buffer, halos: Sequence[Offsets]) -
         wanted = [shape[0], *(int(side) - 2 * h for h in halo[1:-1]), row]
     if min(wanted) >= 1:
         first, *others = _pieces(shape, wanted)
-        spare = machine.cores // math.gcd(first * math.prod(others), machine.cores)
+        spare = cores // math.gcd(first * math.prod(others), cores)
         yield _pieces(shape, [first * spare, *others])
         if others:
-            yield _pieces(shape, [first, others[0] + -others[0] % machine.cores, *others[1:]])
+            yield _pieces(shape, [first, others[0] + -others[0] % cores, *others[1:]])
 
 
 @dataclass(frozen=True)
@@ -143,18 +144,23 @@ class TileSweeps(Transform):
         chain: list[Sweep] = []
         with suppress(NotApplicable):
             chain.extend(itertools.islice(_sweeps(graph, node, []), MOST_SWEEPS))
-        in_cache = max(cost.bytes / machine.cache_bytes_per_second, 4 * cost.flops / machine.flops_per_second)
-        from_memory = cost.bytes / machine.memory_bytes_per_second
-        options = {}
+        in_cache = max(cost.bytes / machine.cache_bytes_per_second, 3 * cost.flops / machine.flops_per_second)
+        from_memory = 1.5 * cost.bytes / machine.memory_bytes_per_second  # a result is fetched before it is written
+        cores, options = machine.cores, {}
+        rooms = {
+            _OWN_SHARE * machine.core_cache_bytes: 1.0,
+            _SHARED_SHARE * machine.shared_cache_bytes / cores: _SHARED_SLOWDOWN,
+        }
+        alike = sum(each.kernel.is_map and each.kernel.axes == node.kernel.axes for each in graph.nodes.values())
         for count in range(2, len(chain) + 1):
             halos, shape = list(_halos(chain[:count]).values()), concrete(chain[0].result.shape, {})
-            for tiles in _fitting_tiles(machine, chain[0].result, halos) if any(halos[0]) else ():
-                share = -(-math.prod(_pieces(shape, tiles)) // machine.cores) * machine.cores / math.prod(shape)
-                work = [
-                    share * math.prod(_box(tiles, halo, shape)) for halo in halos
-                ]
-                step = cls(node.name, count, tiles, wavefront=len(shape) > 1)
-                options[step] = (in_cache * sum(work) + from_memory * work[0]) / count
+            passes = -(-alike // count) / alike  # for each sweep; a short last group takes a whole one too
+            for room, slowdown in rooms.items() if any(halos[0]) else ():
+                for tiles in _fitting_tiles(cores, room, chain[0].result, halos):
+                    share = -(-math.prod(_pieces(shape, tiles)) // cores) * cores / math.prod(shape)
+                    work = [share * math.prod(_box(tiles, halo, shape)) for halo in halos]
+                    seconds = slowdown * in_cache * sum(work) / count + from_memory * work[0] * passes
+                    options.setdefault(cls(node.name, count, tiles, wavefront=len(shape) > 1), seconds)
         best = min(options, key=options.__getitem__, default=None)
         return [best] if best and _LEAST_GAIN * options[best] < max(from_memory, in_cache) else []
 

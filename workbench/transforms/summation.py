@@ -19,7 +19,7 @@ from workbench.ir.simplify import simplify, substitute
 from workbench.transforms.base import Draft, Keeps, Transform
 from workbench.transforms.surgery import Operation, apart, opened, value_number, with_replaced
 
-_ROWS_A_CHUNK = 24  # few enough for the prefetcher and the TLB to follow, and enough to dwarf the partial results
+_ROWS_A_CHUNK = 16  # few enough for the prefetcher and the TLB to follow, and enough to dwarf the partial results
 _STEPS_A_CHUNK = 1 << 14
 _PAGE_BYTES = 4096
 

@@ -186,8 +186,9 @@ class Emitter:
         following = [{axis: axis + 1 for axis in real_axes(each.number for each in self.tilings)[-1:]}] * len(stages)
         if self.wavefront:
             following = [{s.axes[0]: step + 1 - lag} for s, lag in zip(stages, self.wavefront.lags, strict=True)]
-        inputs, tile = {buffer.name for buffer in self.kernel.inputs}, real_axes(each.offset for each in self.tiled)
-        start_reading_ahead(self.out, zip(stages, following, strict=True), inputs, set(tile))
+        cached = {buffer.name for buffer in self.kernel.inputs + self.kernel.outputs} - {self.out.streams}
+        tile = set(real_axes(each.offset for each in self.tiled))
+        start_reading_ahead(self.out, zip(stages, following, strict=True), cached, tile)
 
     def find_tiles(self, task: Axis) -> Panels | None:
         """Define which tile of each parallel loop the task is."""

@@ -1,4 +1,4 @@
-"""Fetching what the next task reads while this one computes, so that memory never idles between its stages."""
+"""Fetching what the next task touches while this one computes, so that memory never idles between its stages."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,8 +17,9 @@ def roughly(value: Int) -> int:
 
 
 def _runs(stage: Stage, following: Mapping[Axis, Int], own: set[Axis]) -> Iterator[tuple[Buffer, Int, int]]:
-    """Where each dense read will start, and its length. What only a stencil's border reads is left out."""
-    for load in (interior(stage, edges_of(stage, stage.axes[-1])) if stage.axes else stage).loads:
+    """Where each dense access will start, and its length. What only a stencil's border reads is left out."""
+    reads = (interior(stage, edges_of(stage, stage.axes[-1])) if stage.axes else stage).loads
+    for load in [*reads, *(store.buffer.load(store.index) for store in stage.stores)]:
         position, inner = load.index[0].integer, load.axes & own.union(stage.bound_axes)
         if position is not None and not axes_of(position).isdisjoint(following):
             first, last = (substitute(position, {a: end * (a.extent - 1) for a in inner}) for end in (0, 1))
@@ -32,7 +33,7 @@ def _points(axes: Iterable[Axis]) -> int:
 
 
 def start_reading_ahead(
-    out: VectorPrinter, stages: Iterable[tuple[Stage, Mapping[Axis, Int]]], inputs: set[str], tile: set[Axis]
+    out: VectorPrinter, stages: Iterable[tuple[Stage, Mapping[Axis, Int]]], operands: set[str], tile: set[Axis]
 ) -> None:
     """Each stage comes with where its outer axes will stand next. `tile` has the outer axes within a task."""
     runs: dict[Buffer, tuple[Int, int]] = {}
@@ -42,7 +43,7 @@ def start_reading_ahead(
         points += _points(own) * max(sum(_points(node.bound_axes) for node in stage.outermost_reductions), 1)
         for buffer, start, length in _runs(stage, following, own):
             lead = start - runs[buffer][0] if buffer in runs else 1
-            if buffer.name in inputs and isinstance(lead, int) and lead > 0 and length > out.lanes:
+            if buffer.name in operands and isinstance(lead, int) and lead > 0 and length > out.lanes:
                 runs[buffer] = start, length * buffer.dtype.itemsize
     out.ahead = {}
     for buffer, (start, length) in runs.items():

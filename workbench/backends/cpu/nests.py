@@ -107,8 +107,8 @@ class NestEmitter:
         self.out, self.stage, self.nest, self.panels = out, stage, nest, panels
         self.spans = {each.axis.name: each.span for each in tiled} | {a.name: Span.whole(a) for a in stage.axes}
         self.vector = self.spans.get(nest.vector or "")
-        self.blocked = self.vector is not None and bool(stage.outermost_reductions)
-        self.row = self.spans[nest.row] if self.vector and nest.row and nest.rows > 1 else None
+        self.blocked = bool(stage.outermost_reductions) and (self.vector is not None or nest.rows > 1)
+        self.row = self.spans[nest.row] if (self.vector or self.blocked) and nest.row and nest.rows > 1 else None
         self.block = Block()
         self.widths = [1]  # the numbers of vectors that a block can have
         self.vectors: int | str = 1  # and that this one has
@@ -266,7 +266,7 @@ class NestEmitter:
             if light or len(shapes) == 1:
                 usual, *shapes = shapes
                 with out.block(f"if ({is_current(usual)})" if shapes else ""):
-                    results = {node: out.accumulate(node, usual) for node in self.stage.outermost_reductions}
+                    results = {node: out.for_block(node, usual) for node in self.stage.outermost_reductions}
                     self.epilogue(usual, results, unroll=light)
                 if not shapes:
                     return
@@ -279,7 +279,7 @@ class NestEmitter:
                 test = f"if ({is_current(shape)})" if shape is not shapes[-1] else ""
                 with out.block(f"{'else ' * bool(number)}{test}".strip()):
                     for node, result in results.items():
-                        accumulator = out.accumulate(node, shape)
+                        accumulator = out.for_block(node, shape)
                         with out.points(shape, indexed=False) as at:
                             out.assign(result(at), accumulator(at))
             self.epilogue(replace(self.block, rows=rows, vectors=self.vectors), results, unroll=False)

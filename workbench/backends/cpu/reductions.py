@@ -6,7 +6,7 @@ compiler merges the loads that several accumulators share, and what remains is o
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from workbench.analysis.addressing import stride
@@ -144,10 +144,14 @@ class ReductionPrinter(VectorPrinter):
         for part in invariants(node):
             if any(each.bound_axes for each in walk([part])):
                 self.value(part)
+        return self.for_block(node, Block())("").data
+
+    def for_block(self, node: Scalar, block: Block) -> Callable[[str], Scalar]:
+        """As `accumulate`, but with the lanes along the reduction's own axis if the nest says so."""
         along = [axis for axis in node.data[1] if axis.name == self.lane_reduction]
         if along and self.lane not in node.axes and self.lane not in self.names:
-            return self.along_lanes(node, along[0])
-        return self.accumulate(node, Block())("").data
+            return self.along_lanes(node, along[0], block)
+        return self.accumulate(node, block)
 
     def accumulate(self, node: Scalar, block: Block, *, vector: bool | None = None) -> Callable[[str], Scalar]:
         """Print a reduction for every point of `block`; gives the result at a subscript."""
@@ -156,7 +160,8 @@ class ReductionPrinter(VectorPrinter):
         steps = product(axis.extent for axis in axes)
         chunked = combiner == "add" and node.dtype == FLOAT32 and not is_nonnegative(_SHORT_SUM - steps)
         # A product's totals stay narrow: they are as many as the registers, and two levels already beat BLAS.
-        wide = Scalar("reduce", FLOAT64, node.args, node.data) if chunked and block.row is None else node
+        narrow = block.row is not None and self.lane_reduction is None
+        wide = Scalar("reduce", FLOAT64, node.args, node.data) if chunked and not narrow else node
         total = self.start("total" if chunked else "acc", wide, block, vector=vector)
         with ExitStack() as loops:
             self.hoist_divisions(node, block)
@@ -243,37 +248,38 @@ class ReductionPrinter(VectorPrinter):
         chosen = f"{self.value(load.guard)} ? {start} : {zeros}" if zeros else start
         return f"settled({chosen})"
 
-    def along_lanes(self, node: Scalar, axis: Axis) -> str:
-        """Whole groups of vectors, then the rest under a mask, then across the lanes."""
+    def along_lanes(self, node: Scalar, axis: Axis, rows: Block) -> Callable[[str], Scalar]:
+        """For each of the rows: whole groups of vectors, then the rest under a mask, then across the lanes."""
         (combiner, axes), (body,) = node.data, node.args
         others = tuple(each for each in axes if each is not axis)
         identity = const(identity_of(combiner, node.dtype), node.dtype)
         width = self.lanes * self.accumulators
         groups, rest = axis.extent // width, axis.extent % width
-        result = self.start("lanes", node, Block(), vector=True)("")
+        result = self.start("lanes", node, rows, vector=True)
+
+        def take_in(term: Scalar, steps: Axis, vectors: Block) -> None:
+            part = Scalar("reduce", node.dtype, (term,), (combiner, (*others, steps)))
+            running = self.accumulate(part, replace(rows, vector=vectors.vector, vectors=vectors.vectors), vector=True)
+            with self.points(rows, indexed=False) as row, self.points(vectors) as at:
+                self.assign(result(row), apply(combiner, result(row), running(row + at)))
+
         if groups != 0:
             group, vector = Axis(f"({axis.name} group)", groups), loop_over("(v)", self.accumulators)
-            block = Block(vector=vector, vectors=self.accumulators)
             whole = substitute(body, {axis: width * group + self.lanes * vector + self.lane})
-            running = self.accumulate(
-                Scalar("reduce", node.dtype, (whole,), (combiner, (*others, group))), block, vector=True
-            )
-            with self.points(block) as at:
-                self.assign(result, apply(combiner, result, running(at)))
+            take_in(whole, group, Block(vector=vector, vectors=self.accumulators))
         if rest != 0:
             vector = Axis(f"({axis.name} vector)", ceil_div(rest, self.lanes))
             start = width * groups + self.lanes * vector
             self.active = axis.extent - start
             in_use = as_scalar(self.lane).cast(INT32) < as_scalar(minimum(self.active, self.lanes)).cast(INT32)
-            part = select(in_use, substitute(body, {axis: start + self.lane}), identity)
-            tail = self.accumulate(
-                Scalar("reduce", node.dtype, (part,), (combiner, (*others, vector))), Block(), vector=True
-            )
+            take_in(select(in_use, substitute(body, {axis: start + self.lane}), identity), vector, Block())
             self.active = None
-            self.assign(result, apply(combiner, result, tail("")))
-        half = self.lanes
-        while half := half // 2:
-            order = ", ".join(str(lane ^ half) for lane in range(self.lanes))
-            swapped = f"__builtin_shufflevector({result.data}, {result.data}, {order})"
-            self.assign(result, apply(combiner, result, self.variable(swapped, node.dtype, vector=True)))
-        return self.declare("reduced", c_type(node.dtype), f"{result.data}[0]{' != 0' * (node.dtype == BOOL)}")
+        reduced = self.declare_block("reduced", node, rows, vector=False)
+        with self.points(rows, indexed=False) as row:
+            lanes, half = result(row), self.lanes
+            while half := half // 2:
+                order = ", ".join(str(lane ^ half) for lane in range(self.lanes))
+                swapped = f"__builtin_shufflevector({lanes.data}, {lanes.data}, {order})"
+                self.assign(lanes, apply(combiner, lanes, self.variable(swapped, node.dtype, vector=True)))
+            self.code.line(f"{reduced(row).data} = {lanes.data}[0]{' != 0' * (node.dtype == BOOL)};")
+        return reduced
