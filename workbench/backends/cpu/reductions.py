@@ -35,6 +35,7 @@ from workbench.ir.types import BOOL, FLOAT32, FLOAT64, INT32
 # A float32 sum of more steps than this is added up in chunks, so that its error does not grow with its length.
 _SHORT_SUM, _CHUNK = 8192, 1024
 _LONG_BURST = 256  # steps whose prefetches are too many to issue at once
+_LONG_DIGIT = 16
 _MOST_ZEROS = 1 << 14
 
 
@@ -54,6 +55,19 @@ class Block:
 
 
 _ROW = Axis("(r)", 1 << 10)
+
+
+def _by_digits(node: Scalar) -> Scalar:
+    """Two loops in place of an innermost one whose index is divided, as when it runs over merged heads."""
+    (combiner, (*others, inner)), (body,) = node.data, node.args
+    for call in (call for part in walk([body]) if part.op == "index" for call in calls_of(part.data)):
+        width, divides = call.right, call.kind in ("div", "mod") and call.left is inner
+        if divides and isinstance(width, int) and width >= _LONG_DIGIT and inner.extent % width == 0:
+            high, low = Axis(f"({inner.name} high)", inner.extent // width), Axis(inner.name, width)
+            return Scalar(
+                "reduce", node.dtype, (substitute(body, {inner: width * high + low}),), (combiner, (*others, high, low))
+            )
+    return node
 
 
 class ReductionPrinter(VectorPrinter):
@@ -155,6 +169,7 @@ class ReductionPrinter(VectorPrinter):
 
     def accumulate(self, node: Scalar, block: Block, *, vector: bool | None = None) -> Callable[[str], Scalar]:
         """Print a reduction for every point of `block`; gives the result at a subscript."""
+        node = _by_digits(node)
         (combiner, axes), (body,) = node.data, node.args
         vector = self.is_vector(node) if vector is None else vector
         steps = product(axis.extent for axis in axes)
