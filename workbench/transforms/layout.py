@@ -14,7 +14,7 @@ from workbench.transforms.base import Draft, Keeps, Transform, helps_a_body, rew
 from workbench.transforms.packing import column_side, operand_value, read_instead
 
 _COORDINATES = (2, 3, 4)
-_REPAYING_READS, _WORTH_A_COPY = 256, 0.75
+_REPAYING_READS = 256
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class ChangeLayout(Transform):
                     schedule_cycles(kernel, each, plan(kernel, each, graph.setting), graph.setting)
                     for each in (layouts, (*layouts[:place], step.layout, *layouts[place + 1 :]))
                 )
-                if after < _WORTH_A_COPY * before:
+                if after < before:
                     return [step]
         return []
 

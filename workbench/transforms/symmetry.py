@@ -65,13 +65,11 @@ class MirrorProduct(AtNode):
 
         position = _BLOCK * block + down
         element = guarded(substitute(total.args[0].args[0], {row: position}), simplify(inside(position, row.extent)))
-        rows = operation.outline(element, [*batch, block, down, *found.summed], "rows")
-        columns = operation.outline(element, [*batch, block, *found.summed, down], "columns")
-        term = (
-            rows[[*batch, block, down, *found.summed]]
-            * columns[[*batch, (block + away) % count, *found.summed, across]]
+        blocks = operation.outline(element, [*batch, block, *found.summed, down], "blocks")
+        left, right = (
+            blocks[[*batch, b, *found.summed, at]] for b, at in ((block, down), ((block + away) % count, across))
         )
-        half = operation.outline(reduce("add", found.summed, term), [*batch, block, away, down, across], "half")
+        half = operation.outline(reduce("add", found.summed, left * right), [*batch, block, away, down, across], "half")
 
         def computed(first: Int, second: Int) -> tuple[Scalar, Scalar]:
             distance = (second // _BLOCK - first // _BLOCK) % count

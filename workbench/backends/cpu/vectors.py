@@ -98,7 +98,7 @@ class VectorPrinter(ScalarPrinter):
     def vector_load(self, load: Scalar) -> str | None:
         (position,) = load.index
         if stride(position, self.lane) != 1:
-            return self.repeating_load(load)
+            return self.repeating_load(load) or self.strided_load(load)
         kind = self.vector_type(_BYTE if load.dtype == BOOL else load.dtype)
         start = f"{self.names[load.data]} + {self.first_lane(position)}"
         # Idle lanes may read whatever lies within the buffer, such as the padding of a packed panel.
@@ -125,6 +125,19 @@ class VectorPrinter(ScalarPrinter):
         start, kind = f"{self.names[load.data]} + {self.integer(first)}", self.vector_type(load.dtype)
         run = self.declare("run", kind, f"load_first_{kind}({start}, {self.integer(last - first + 1)})")
         return f"__builtin_shufflevector({run}, {run}, {', '.join(map(str, order))})"
+
+    def strided_load(self, load: Scalar) -> str | None:
+        """Idle lanes repeat the last in use. With no branches, the C compiler can share it or move it out of a loop."""
+        (position,), kind = load.index, self.vector_type(load.dtype)
+        step = None if position.integer is None else stride(position, self.lane)
+        if step is None or load.guard is not TRUE or load.dtype == BOOL:
+            return None
+        start = self.declare(
+            "first", f"{c_type(load.dtype)} *", f"{self.names[load.data]} + {self.first_lane(position)}"
+        )
+        last = None if self.active is None else self.declare("last", "i64", self.integer(self.active - 1))
+        lanes = (f"index_min({lane}, {last})" if last and lane else lane for lane in range(self.lanes))
+        return f"({kind}){{{', '.join(f'{start}[({self.integer(step)}) * {lane}]' for lane in lanes)}}}"
 
     def convert(self, text: str, dtype: DType) -> str:
         return f"__builtin_convertvector({text}, {self.vector_type(dtype)})"
