@@ -39,7 +39,7 @@ def test_refusals():
     ws = build(lambda a, x: -(a @ (a @ x)), a=[8, 8], x=[8])
     with pytest.raises(NotApplicable, match="one reduction"):
         ws.apply(SplitReduction("neg"))
-    with pytest.raises(NotApplicable, match="a chunk at a time"):
+    with pytest.raises(NotApplicable, match="a short chunk at a time"):
         ws.apply(ShareChunks("matmul", "matmul_1"))
 
 

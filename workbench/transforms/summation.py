@@ -1,6 +1,6 @@
 """Cutting a long reduction into chunks, for threads to share and for the cache to hold."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,17 +9,18 @@ from workbench.analysis.cost import node_cost
 from workbench.analysis.machine import Gpu
 from workbench.analysis.products import read_count
 from workbench.errors import NotApplicable
-from workbench.ir import Axis, Buffer, Node, Scalar
+from workbench.ir import Axis, Buffer, Node, Scalar, Stage
 from workbench.ir.builder import merged_origins
-from workbench.ir.integers import ceil_div, evaluate, product
-from workbench.ir.kernel import stage, store, unused_names
+from workbench.ir.integers import ceil_div, evaluate, is_nonnegative, product
+from workbench.ir.kernel import extents, loop_over, stage, store, unused_names
 from workbench.ir.primitives import identity_of
-from workbench.ir.scalar import const, guarded, inside, loads, reduce, select
+from workbench.ir.scalar import apply, const, guarded, inside, loads, reduce, select
 from workbench.ir.simplify import simplify, substitute
 from workbench.transforms.base import Draft, Keeps, Transform
 from workbench.transforms.surgery import Operation, apart, opened, value_number, with_replaced
 
 _ROWS_A_CHUNK = 16  # few enough for the prefetcher and the TLB to follow, and enough to dwarf the partial results
+_ROWS_READ_TWICE, _ROWS_IN_CACHE = 64, 8  # a chunk that two products share, and a group within it
 _STEPS_A_CHUNK = 1 << 14
 _PAGE_BYTES = 4096
 
@@ -64,8 +65,10 @@ class SplitReduction(Transform):
             wanted = _STEPS_A_CHUNK // max(inner, 1) + 1 if few else 0
         elif results < 4 * graph.machine.cores and length * inner >= 16 * _STEPS_A_CHUNK:
             wanted = _STEPS_A_CHUNK // max(inner, 1) + 1
-        elif length >= 4 * _ROWS_A_CHUNK and cls.runs_down_columns(graph, node, reduction):
-            wanted = _ROWS_A_CHUNK
+        elif length >= 2 * _ROWS_READ_TWICE and cls.runs_down_columns(graph, node, reduction):
+            sources = filter(None, map(graph.producer, node.inputs))
+            shared = any(ShareChunks.propose(graph, source) for source in sources) and length >= 16 * _ROWS_READ_TWICE
+            wanted = _ROWS_READ_TWICE if shared else _ROWS_A_CHUNK
         if not wanted or length < 4 * wanted:
             return []
         return [cls(node.name, _near_divisor(length, wanted) if isinstance(first.extent, int) else max(wanted, 2))]
@@ -112,11 +115,29 @@ class SplitReduction(Transform):
         graph.update(operation.add(part.axes, [rest], part.outputs), label=f"{label} of chunks")
 
 
+def _in_turns(vector: Buffer, element: Scalar, consumer: Stage, inner: list[Axis]) -> Iterator[Stage]:
+    """For each group: its elements of the vector, and then their terms, which join those of the groups before."""
+    (total,) = consumer.reductions
+    combiner, (step, *others) = total.data
+    so_far = None
+    for first in range(0, step.extent, _ROWS_IN_CACHE):
+        row = loop_over(step.name, min(_ROWS_IN_CACHE, step.extent - first))
+        yield stage([row], store(vector, [first + row], substitute(element, {step: first + row})))
+        value = reduce(combiner, [row, *others], substitute(total.args[0], {step: first + row}))
+        value = value if so_far is None else apply(combiner, so_far, value)
+        if first + _ROWS_IN_CACHE >= step.extent:
+            yield stage(inner, *with_replaced(consumer, {total: value}).stores)
+        else:
+            sums = Buffer(f"sums{first // _ROWS_IN_CACHE % 2}", total.dtype, extents(inner))
+            yield stage(inner, store(sums, inner, value))
+            so_far = sums[inner]
+
+
 @dataclass(frozen=True)
 class ShareChunks(Transform):
     """Compute a chunk's part of a vector just before the chunk needs it, so that two products read a matrix once.
 
-    `consumer` comes from `SplitReduction`, as in `a.T @ (a @ x)`.
+    `consumer` comes from `SplitReduction`, as in `a.T @ (a @ x)`. The two take turns at groups of 8 rows.
     """
 
     producer: str
@@ -140,12 +161,13 @@ class ShareChunks(Transform):
         if not producer.kernel.is_map or len(producer.outputs) > 1 or len(producer.kernel.axes) != 1:
             raise NotApplicable(f"{producer.name} is not a map that gives one vector")
         reads = [load for each in part.stages for load in each.loads if load.data == vector]
-        if len(reads) == 1 and operation.node.kernel.is_map and part.axes:
+        if len(reads) == 1 and operation.node.kernel.is_map and part.axes and len(part.stages[0].reductions) == 1:
             within = reads[0].axes - {part.axes[0]}
             plain = reads[0].axes != within and len(loads(reads[0])) == 1
-            if plain and len(within) == 1 and within.issubset(part.stages[0].bound_axes):
-                return reads[0], next(iter(within))
-        raise NotApplicable(f"{self.consumer} does not read {producer.outputs[0]!r} once, a chunk at a time")
+            step = part.stages[0].bound_axes[0]
+            if plain and within == {step} and is_nonnegative(4 * _ROWS_READ_TWICE - step.extent):
+                return reads[0], step
+        raise NotApplicable(f"{self.consumer} does not read {producer.outputs[0]!r} once, a short chunk at a time")
 
     def check(self, graph: Draft) -> None:
         self.read(graph, Operation(graph, graph.computed(self.consumer)))
@@ -163,9 +185,9 @@ class ShareChunks(Transform):
         (result,) = writer.stores
         places = {axis: place for axis, place in zip(result.dense_axes or (), read.index, strict=True) if axis}
         element = substitute(result.value, {**apart(writer.bound_axes, [chunk, step]), **places})
-        first = stage([step], store(local, [step], select(read.guard, guarded(element, read.guard), 0)))
-        second = stage(inner, *with_replaced(chunks, {read: local[step]}).stores)
+        element = select(read.guard, guarded(element, read.guard), 0)
+        stages = list(_in_turns(local, element, with_replaced(chunks, {read: local[step]}), inner))
         graph.remove(operation.node)
-        node = operation.add([chunk], [first, second], operation.part.outputs)
+        node = operation.add([chunk], stages, operation.part.outputs)
         graph.update(node, label=f"{producer.label}+{node.label}", origins=merged_origins([producer, node]))
         graph.prune(producer.outputs)
