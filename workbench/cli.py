@@ -13,7 +13,7 @@ from workbench.backends.profile import Profile
 from workbench.backends.program import find_sizes, take_inputs
 from workbench.backends.targets import TARGETS
 from workbench.errors import InputError, WorkbenchError
-from workbench.files import replacing
+from workbench.files import as_path, replacing
 from workbench.loading import load
 from workbench.transforms.distribution import grid_of
 from workbench.units import format_bytes, format_flops, format_seconds
@@ -31,7 +31,7 @@ def _size(text: str) -> tuple[str, int]:
 
 def _new_file(text: str) -> Path:
     """Checked at the start, so that a typing error does not cost the whole run."""
-    path = Path(text).expanduser()
+    path = as_path(text)
     if path.is_dir() or not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"{text!r} must name a file in a folder that exists")
     return path
@@ -68,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def read_feed(path: str) -> dict[str, np.ndarray]:
     try:
-        with Path(path).expanduser().open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
+        with as_path(path).open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
             return dict(arrays)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(f"cannot read {path} as numpy.savez(path, input_name=array) writes it: {error}") from error
@@ -146,7 +146,7 @@ def copy_notebooks(folder: Path) -> None:
 
 
 def lab(options: argparse.Namespace) -> int:
-    folder = options.folder.expanduser()
+    folder = as_path(options.folder)
     copy_notebooks(folder)
     arguments = [f"--ServerApp.root_dir={folder}", f"--LabApp.default_url=/lab/tree/{FIRST_NOTEBOOK}", *options.others]
     if os.geteuid() == 0:  # as in most containers; the server still listens on loopback only, behind its token

@@ -10,14 +10,11 @@ from pathlib import Path
 import platformdirs
 
 from workbench.errors import CompileError
+from workbench.files import as_path
 
 
 def folder() -> Path:
-    return (
-        Path(os.environ.get("WORKBENCH_CACHE") or platformdirs.user_cache_path("dataflow-workbench"))
-        .expanduser()
-        .absolute()
-    )
+    return as_path(os.environ.get("WORKBENCH_CACHE") or platformdirs.user_cache_path("dataflow-workbench")).absolute()
 
 
 def digest(*parts: str | bytes) -> str:

@@ -17,7 +17,6 @@ from workbench.ir import Graph, Node, TensorType, verify
 from workbench.ir.regions import DriverOperator
 from workbench.transforms.draft import Draft
 
-
 _SPARE_ROUNDS = 16  # a kind may split what it has split, as often as the logarithm of a size
 
 
