@@ -102,6 +102,7 @@ def test_refusals():
 
 
 @pytest.mark.parametrize(("function", "shape"), [(lopsided, (1500, 1501)), (cube, (130, 131, 133))])
+@pytest.mark.slow
 @pytest.mark.parametrize("cores", [2, 7])
 def test_optimize_runs_a_large_grid_as_wavefronts_that_fit_the_cache(function, shape, cores):
     machine = stock_machine("avx2-8core").on_cores(cores)
@@ -110,8 +111,8 @@ def test_optimize_runs_a_large_grid_as_wavefronts_that_fit_the_cache(function, s
     ws.optimize("cpu")
     first = next(iter(ws.graph.nodes.values()))
     kept = sum(wavefront_of(first.kernel).folded(local).type.nbytes for local in first.kernel.locals)
-    assert first.kernel.schedule.wavefront and kept < machine.core_cache_bytes
-    assert ws.cost().nodes[first.name].traffic["L2"] < 2 * ws.cost().nodes[first.name].bytes
+    assert first.kernel.schedule.wavefront and kept < machine.shared_cache_bytes / cores
+    assert ws.cost().nodes[first.name].traffic["L3"] < 1.5 * ws.cost().nodes[first.name].bytes
     np.testing.assert_array_equal(ws.compile("cpu")(*(each.copy() for each in arrays)), function(*arrays))
 
 

@@ -39,12 +39,13 @@ class MirrorProduct(AtNode):
         return [cls(node.name)] if depth >= _LEAST_DEPTH and share < _WORTH_THE_COPIES else []
 
     def parts(self, graph: Draft) -> tuple[Product, Axis, Axis]:
-        kernel = graph.computed(self.node).kernel
-        for found in products(kernel) if kernel.is_map and len(kernel.stages[0].reductions) == 1 else ():
-            rows, columns = found.own_axes(0), found.own_axes(1)
-            if len(rows) == len(columns) == 1 and found.stage.reductions[0].args[0].op == "mul":
-                (row,), (column,), (left, right) = rows, columns, found.factors
-                in_scope = found.free_axes[0].union(columns).issubset(kernel.axes)
+        node = graph.computed(self.node)
+        for found in products(node.kernel) if node.kernel.is_map and len(node.kernel.stages[0].reductions) == 1 else ():
+            # Opened, two operands that are one value are one buffer.
+            term = Operation(graph, node).part.stages[0].reductions[0].args[0]
+            if len(found.own_axes(0)) == len(found.own_axes(1)) == 1 and term.op == "mul":
+                (row,), (column,), (left, right) = found.own_axes(0), found.own_axes(1), term.args
+                in_scope = found.free_axes[0].union([column]).issubset(node.kernel.axes)
                 if in_scope and row.extent == column.extent and substitute(left, {row: column}) is right:
                     return found, row, column
         raise NotApplicable(f"{self.node} is not one product of a matrix with its own transpose")
