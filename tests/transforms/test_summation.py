@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from support import assert_runs_to, assert_same, build, normal, relative_error
+import workbench as wb
+from support import MACHINE, assert_runs_to, assert_same, build, normal, relative_error
 from workbench.errors import NotApplicable
 from workbench.transforms import AbsorbView, Everywhere
 from workbench.transforms.summation import ShareChunks, SplitReduction
@@ -47,3 +48,14 @@ def test_a_very_long_sum_down_columns_is_split_again_and_again():
     ws = build(lambda x: x.sum([0]), x=[2_000_000, 20_000])
     ws.optimize("cpu")
     assert len(ws.graph.nodes) > 4
+
+
+def test_tall_operands_are_read_once_in_chunks_that_stay_in_cache():
+    def descend(x, y, w):
+        return w - x.T @ (np.tanh(x @ w) - y) / len(y), x[:, :7].T @ x
+
+    x, y, w = normal(100_003, 45), normal(100_003, seed=1), normal(45, seed=2)
+    ws = wb.trace(descend, x, y, w, machine=MACHINE)
+    assert ws.optimize("cpu").after.bytes < 2.3 * x.nbytes
+    wide = descend(*(each.astype(np.float64) for each in (x, y, w)))
+    assert max(map(relative_error, ws.compile("cpu")(x, y, w), wide)) < 1e-6

@@ -8,6 +8,7 @@ from workbench.analysis.edges import edges_of, interior
 from workbench.ir import Axis, Buffer, Nest, Scalar, Sizes, Stage
 from workbench.ir.integers import evaluate
 from workbench.ir.primitives import DOTS, LIBRARY_CALL_CYCLES, PRIMITIVES
+from workbench.ir.scalar import loads
 from workbench.ir.types import FLOAT32
 
 _FLOAT32_ONLY = ("erf",)  # for any other type it is a library call
@@ -45,13 +46,17 @@ class StageTimer:
             -(-evaluate(axis.extent, self.sizes) // (self.lanes if axis is vector else 1)) for axis in axes
         )
 
+    def by_locals(self, node: Scalar, vector: Axis) -> bool:
+        """Whether a value differs from lane to lane because it reads a local, which each outer point has its own of."""
+        return vector in self.outer and any(load.data in self.locals for load in loads(node))
+
     def access(self, buffer: Buffer, index: tuple[Scalar, ...], vector: Axis | None) -> float:
         if vector is None or not index or (buffer in self.locals and vector in self.outer):
             return _ACCESS
         if buffer in self.locals:
             contiguous = stride(index[-1], vector) in (0, 1) and not any(vector in each.axes for each in index[:-1])
         else:
-            contiguous = lane_stride(index[0], vector, self.lanes) in (0, 1)
+            contiguous = lane_stride(index[0], vector, self.lanes) in (0, 1) and not self.by_locals(index[0], vector)
             if repeating_lanes(index[0], vector, self.lanes):
                 return 2 * _ACCESS
             row = next((axis for axis in self.loops if axis.name == self.nest.row), None)
@@ -65,7 +70,7 @@ class StageTimer:
         if not around or vector is None or vector not in self.loops:
             return cycles
         # In a register block, an operand is loaded once for all the accumulators that use it.
-        if vector not in node.axes and not (node.data in self.locals and vector in self.outer):
+        if vector not in node.axes and not self.by_locals(node, vector):
             return cycles / self.nest.vectors
         step = stride(node.index[0], around[-1]) if node.data not in self.locals else 0
         if self.nest.rows > 1 and step is not None and evaluate(step, self.sizes) * node.dtype.itemsize >= _FAR_ROWS:

@@ -6,7 +6,7 @@ its own, once the sizes are numbers. What is left, such as a gather, gets an upp
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -127,15 +127,21 @@ def _enumerate(buffer: Buffer, accesses: Sequence[Access]) -> int | None:
         reached = [_offsets(buffer, access, group, _MOST_POINTS // len(accesses)) for access in accesses]
         if any(offsets is None for offsets in reached):
             return None
-        everything = np.unique(np.concatenate([offsets for offsets in reached if offsets is not None]))
-        membership = np.stack([np.isin(everything, offsets) for offsets in reached if offsets is not None], axis=1)
         narrowed: dict[int, int] = defaultdict(int)
-        for row, elements in zip(*np.unique(membership, axis=0, return_counts=True), strict=True):
+        for row, elements in _memberships([offsets for offsets in reached if offsets is not None]):
             mask = sum(1 << number for number, member in enumerate(row) if member)
             for earlier, count in common.items():
-                narrowed[earlier & mask] += count * int(elements)
+                narrowed[earlier & mask] += count * elements
         common = narrowed
     return sum(count for mask, count in common.items() if mask)
+
+
+def _memberships(reached: Sequence[np.ndarray]) -> Iterable[tuple[bytes, int]]:
+    """For each combination of these sets, as a byte for each, how many places lie in just those."""
+    everything, places = np.unique(np.concatenate(reached), return_inverse=True)
+    member = np.zeros((len(everything), len(reached)), bool)
+    member[places, np.repeat(np.arange(len(reached)), list(map(len, reached)))] = True
+    return Counter(member.view(f"V{len(reached)}").ravel().tolist()).items()
 
 
 def _offsets(buffer: Buffer, access: Access, group: list[int], most: int) -> np.ndarray | None:
@@ -154,4 +160,4 @@ def _offsets(buffer: Buffer, access: Access, group: list[int], most: int) -> np.
         (offsets,) = evaluate_kernel(kernel, [], {})
     except InputError:  # a computed index is out of range, which is for a run to report
         return None
-    return np.unique(offsets[offsets >= 0])
+    return offsets[offsets >= 0]

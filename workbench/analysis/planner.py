@@ -82,13 +82,13 @@ class Planner:
 
     def candidates(self) -> Iterator[Schedule]:
         """Vectors along each outer loop in turn, or along whatever suits each stage within one outer point."""
-        if not any(stage.sequential for stage in self.kernel.stages):
+        if all(stage.takes_lanes for stage in self.kernel.stages):
             for group in reversed(self.groups):
                 yield self.across(group)
         yield self.within()
 
     def varies(self, load: Scalar, axis: Axis, outer: Sequence[Axis]) -> bool:
-        return axis in load.axes or (load.data in self.kernel.locals and axis in outer)
+        return axis in load.axes or (axis in outer and any(each.data in self.kernel.locals for each in loads(load)))
 
     def by_group(self, load: Scalar, vector: Axis, vectors: int) -> bool:
         """Whether the load moves along the axis, but not within so many vectors: a grouped convolution's input."""
@@ -131,7 +131,7 @@ class Planner:
                 return Nest((row.name,), vector.name, 2, row.name, _STREAMS)
             return Nest(vector=vector.name, vectors=self.vectors(vector, 4))
         if not stage.outermost_reductions:
-            row = self.crosswise_loop(stage, vector, outer)
+            row = None if stage.sequential else self.crosswise_loop(stage, vector, outer)
             return (
                 Nest((vector.name, row.name), vector.name, 1, row.name, self.lanes)
                 if row

@@ -100,6 +100,12 @@ class Stage:
         """Whether the order of the points matters, because two may write one element or one builds on another."""
         return any(each.combine or any(position.integer is None for position in each.index) for each in self.stores)
 
+    @cached_property
+    def takes_lanes(self) -> bool:
+        """Whether several points of the outer axes can run as one vector. Plain scans can, side by side."""
+        scans = all(each.running and all(p.integer is not None for p in each.index) for each in self.stores)
+        return not self.sequential or (scans and not self.bound_axes)
+
     def map(self, change: Callable[[Scalar], Scalar]) -> Stage:
         stores = (replace(s, index=tuple(map(change, s.index)), value=change(s.value)) for s in self.stores)
         return Stage(self.axes, tuple(stores))

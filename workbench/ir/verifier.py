@@ -179,5 +179,6 @@ def _schedule_faults(kernel: Kernel, schedule: Schedule) -> Iterator[str]:
             yield f"its schedule names a loop that the stage does not have; it has {sorted(loops)}"
         if min(nest.rows, nest.vectors) < 1 or (nest.row and nest.row == nest.vector):
             yield "its schedule needs a register block of at least 1 x 1, along two different loops"
-        if stage.sequential and (nest.vector or nest.row or nest.order):
-            yield "a scatter or a scan must run in its own order, without vectors"
+        outer = {loop.name for loop in schedule.loops if stage.takes_lanes}
+        if stage.sequential and (nest.row or not outer.issuperset(filter(None, (nest.vector, *nest.order)))):
+            yield "a scatter or a scan must run in its own order, and only a scan's outer loops can take vectors"

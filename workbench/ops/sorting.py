@@ -10,8 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from workbench.ir import Axis, Buffer, Int, Kernel, Operator, Requirement, Scalar, Stage
+from workbench.ir.integers import ceil_div
 from workbench.ir.kernel import grid, loop_over, real_axes, stage, store
-from workbench.ir.scalar import TRUE, as_scalar, checked, const, reduce, select
+from workbench.ir.scalar import TRUE, as_scalar, checked, const, guarded, inside, reduce, select
+from workbench.ir.simplify import simplify
 from workbench.ir.types import FLOAT32, INT32, INT64, is_float, value_range
 from workbench.ops.broadcasting import with_item
 from workbench.ops.views import first_that_holds
@@ -21,6 +23,7 @@ type Row = Callable[[Int | Scalar], Scalar]  # the element at a position
 _SHORT_ROW = 256  # up to here, comparing all pairs in vectors beats a radix sort
 _FEW = 5  # and up to here, a pass for each result beats both
 _SORT_BITS, _SELECT_BITS = 4, 8
+_BLOCK, _WORD = (1 << _SORT_BITS) - 1, np.dtype(np.uint64)
 
 
 @dataclass(frozen=True)
@@ -144,15 +147,39 @@ class _Sorter:
         return self.place(i, ranks[i], order(i), count)
 
     def by_digits(self, order: Row, count: Int) -> Row:
-        i, digit, other = Axis("i", count), Axis("digit", 1 << _SORT_BITS), Axis("other", 1 << _SORT_BITS)
+        """One word counts all 16 digits within a block of 15 keys, so a single scan ranks them there."""
+        block, j = Axis("block", ceil_div(count, _BLOCK)), Axis("j", _BLOCK)
+        digit, other = (Axis(name, 1 << _SORT_BITS) for name in ("digit", "other"))
+        i, room = _BLOCK * block + j, _BLOCK * block.extent
+        keys, spare_keys = (Buffer(name, self.keys.dtype, (room,)) for name in ("sorted_keys", "spare_keys"))
+        places, spare_places = (Buffer(name, INT64, (room,)) for name in ("places", "spare_places"))
+        seen, totals = Buffer("seen", _WORD, (block.extent, _BLOCK)), Buffer("block_totals", _WORD, (block.extent,))
+        ends, starts = Buffer("ends", INT64, (digit.extent, block.extent)), Buffer("starts", INT64, (digit.extent,))
+
+        def counted(word: Scalar, of: Scalar) -> Scalar:
+            return ((word >> (of.cast(_WORD) * _SORT_BITS)) & _BLOCK).cast(INT64)
+
+        # The padding starts last and has the greatest key, so it stays last.
+        real = simplify(inside(each := Axis("i", room), count))
+        first = select(real, guarded(self.keys[order(each)], real), value_range(keys.dtype)[1])
+        self.stages.append(stage([each], store(keys, [each], first), store(places, [each], guarded(order(each), real))))
         for shift in range(0, self.width, _SORT_BITS):
-            digits = self.keep("digits", [i], ((self.keys[order(i)] >> shift) & (digit.extent - 1)).cast(INT64))
-            seen = self.keep("seen", [digit, i], digits[i].eq(digit).cast(INT64), running=True)
+            own = ((keys[i] >> shift) & (digit.extent - 1)).cast(INT64)
+            one, at = const(1, _WORD) << (own.cast(_WORD) * _SORT_BITS), checked(own, digit.extent)
             lower = (as_scalar(other) < digit) & (as_scalar(count) > 0)
-            starts = self.keep("starts", [digit], reduce("add", [other], seen.load([other, count - 1], lower)))
-            own = checked(digits[i], digit.extent)
-            order = self.place(i, starts[own] + seen[own, i] - 1, order(i), count)
-        return order
+            place = checked(starts[at] + ends[at, block] - counted(totals[block] - seen[block, j], own) - 1, room)
+            in_block = counted(totals[block], as_scalar(digit))
+            self.stages += [
+                stage([block, j], store(seen, [block, j], one, combine="add", running=j)),
+                stage([block], store(totals, [block], seen[block, _BLOCK - 1])),
+                stage([digit, block], store(ends, [digit, block], in_block, combine="add", running=block)),
+                stage(
+                    [digit], store(starts, [digit], reduce("add", [other], ends.load([other, block.extent - 1], lower)))
+                ),
+                stage([block, j], store(spare_keys, [place], keys[i]), store(spare_places, [place], places[i])),
+            ]
+            keys, spare_keys, places, spare_places = spare_keys, keys, spare_places, places
+        return lambda at: checked(places[at], self.length)
 
 
 def _is_short(length: Int) -> bool:

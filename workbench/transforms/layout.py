@@ -11,7 +11,7 @@ from workbench.ir import ROW_MAJOR, Axis, Buffer, Layout, Node, Scalar
 from workbench.ir.integers import evaluate
 from workbench.ir.scalar import loads
 from workbench.transforms.base import Draft, Keeps, Transform, helps_a_body, rewrite_bodies
-from workbench.transforms.packing import column_side, operand_value, read_instead
+from workbench.transforms.packing import column_side, operand_value, read_instead, steps_far
 
 _COORDINATES = (2, 3, 4)
 _REPAYING_READS = 256
@@ -119,6 +119,8 @@ def _wanted_by_products(graph: Draft, node: Node) -> tuple[dict[str, Layout], di
     narrow = found[0].factors[1 - side]
     if not rows or (value := operand_value(node, narrow)) is None:
         return writes, {}
+    if value in graph.inputs and len(found[0].summed) == 1 and not steps_far(graph, value, found[0], narrow):
+        return writes, {}  # it would take a copy
     batch = found[0].free_axes[side] - columns
     return writes, {value: _sorted_layout(narrow.data, narrow.index, lambda a: a.isdisjoint(rows | batch))}
 

@@ -53,6 +53,12 @@ def _summed_dimensions(found: Product, load: Scalar) -> list[int]:
     return sorted((d for d in depths if depths[d]), key=lambda d: max(depths[d]))
 
 
+def steps_far(graph: Draft, value: str, found: Product, load: Scalar) -> bool:
+    """Whether each step of the sum leaves the cache lines of the one before well behind."""
+    step = stride(address(load.data, graph.values[value].layout, load.index), found.summed[-1])
+    return step is not None and evaluate(step, graph.sizes) * load.dtype.itemsize >= _FAR_BYTES
+
+
 def read_instead(graph: Draft, value: str, layout: Layout, readers: list[Node]) -> None:
     """Give these readers a twin of `value` in another layout: a second constant, or the result of a copy."""
     twin = graph.fresh_value(f"{value}/{'packed' if layout.block else 'reordered'}")
@@ -143,9 +149,7 @@ class PackRows(AtNode):
         if isinstance(graph.machine, Gpu) or not products(node.kernel) or not cls(node.name).applies(graph):
             return []
         found, side, value, _ = cls(node.name).parts(graph)
-        load = found.factors[1 - side]
-        step = stride(address(load.data, graph.values[value].layout, load.index), found.summed[-1])
-        far = step is not None and evaluate(step, graph.sizes) * load.dtype.itemsize >= _FAR_BYTES
+        far = steps_far(graph, value, found, found.factors[1 - side])
         columns = evaluate(product(axis.extent for axis in found.own_axes(side)), graph.sizes)
         return [cls(node.name)] if far and columns >= _COLUMNS_THAT_REPAY_A_TRANSPOSE else []
 

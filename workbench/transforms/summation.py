@@ -17,10 +17,12 @@ from workbench.ir.primitives import identity_of
 from workbench.ir.scalar import apply, const, guarded, inside, loads, reduce, select
 from workbench.ir.simplify import simplify, substitute
 from workbench.transforms.base import Draft, Keeps, Transform
+from workbench.transforms.scheduling import bounded
 from workbench.transforms.surgery import Operation, apart, opened, value_number, with_replaced
 
 _ROWS_A_CHUNK = 16  # few enough for the prefetcher and the TLB to follow, and enough to dwarf the partial results
 _ROWS_READ_TWICE, _ROWS_IN_CACHE = 64, 8  # a chunk that two products share, and a group within it
+_MOST_TURNS = 32
 _STEPS_A_CHUNK = 1 << 14
 _PAGE_BYTES = 4096
 
@@ -65,6 +67,8 @@ class SplitReduction(Transform):
             wanted = _STEPS_A_CHUNK // max(inner, 1) + 1 if few else 0
         elif results < 4 * graph.machine.cores and length * inner >= 16 * _STEPS_A_CHUNK:
             wanted = _STEPS_A_CHUNK // max(inner, 1) + 1
+        elif rows := cls.rows_of_a_tall_operand(graph, node, reduction):
+            wanted = rows
         elif length >= 2 * _ROWS_READ_TWICE and cls.runs_down_columns(graph, node, reduction):
             sources = filter(None, map(graph.producer, node.inputs))
             shared = any(ShareChunks.propose(graph, source) for source in sources) and length >= 16 * _ROWS_READ_TWICE
@@ -72,6 +76,18 @@ class SplitReduction(Transform):
         if not wanted or length < 4 * wanted:
             return []
         return [cls(node.name, _near_divisor(length, wanted) if isinstance(first.extent, int) else max(wanted, 2))]
+
+    @staticmethod
+    def rows_of_a_tall_operand(graph: Draft, node: Node, reduction: Scalar) -> int:
+        """How many stay in cache, if tasks would each read their few columns of all its short rows from memory."""
+        (first, *others), machine = reduction.bound_axes, graph.machine
+        length, results = (evaluate(size, graph.sizes) for size in (first.extent, node.kernel.outputs[0].type.nbytes))
+        tall = {load.data for load in loads(reduction) if load.index and load.index[0].integer is first}
+        size = sum(evaluate(buffer.type.nbytes, graph.sizes) for buffer in tall)
+        if others or size < machine.shared_cache_bytes // 2 or not 64 <= size // length < _PAGE_BYTES:
+            return 0
+        rows = machine.core_cache_bytes // 4 * length // size
+        return rows if 8 * results < rows * size // length else 0
 
     @staticmethod
     def runs_down_columns(graph: Draft, node: Node, reduction: Scalar) -> bool:
@@ -115,20 +131,20 @@ class SplitReduction(Transform):
         graph.update(operation.add(part.axes, [rest], part.outputs), label=f"{label} of chunks")
 
 
-def _in_turns(vector: Buffer, element: Scalar, consumer: Stage, inner: list[Axis]) -> Iterator[Stage]:
+def _in_turns(vector: Buffer, element: Scalar, consumer: Stage, inner: list[Axis], rows: int) -> Iterator[Stage]:
     """For each group: its elements of the vector, and then their terms, which join those of the groups before."""
     (total,) = consumer.reductions
     combiner, (step, *others) = total.data
     so_far = None
-    for first in range(0, step.extent, _ROWS_IN_CACHE):
-        row = loop_over(step.name, min(_ROWS_IN_CACHE, step.extent - first))
+    for first in range(0, step.extent, rows):
+        row = loop_over(step.name, min(rows, step.extent - first))
         yield stage([row], store(vector, [first + row], substitute(element, {step: first + row})))
         value = reduce(combiner, [row, *others], substitute(total.args[0], {step: first + row}))
         value = value if so_far is None else apply(combiner, so_far, value)
-        if first + _ROWS_IN_CACHE >= step.extent:
+        if first + rows >= step.extent:
             yield stage(inner, *with_replaced(consumer, {total: value}).stores)
         else:
-            sums = Buffer(f"sums{first // _ROWS_IN_CACHE % 2}", total.dtype, extents(inner))
+            sums = Buffer(f"sums{first // rows % 2}", total.dtype, extents(inner))
             yield stage(inner, store(sums, inner, value))
             so_far = sums[inner]
 
@@ -137,11 +153,12 @@ def _in_turns(vector: Buffer, element: Scalar, consumer: Stage, inner: list[Axis
 class ShareChunks(Transform):
     """Compute a chunk's part of a vector just before the chunk needs it, so that two products read a matrix once.
 
-    `consumer` comes from `SplitReduction`, as in `a.T @ (a @ x)`. The two take turns at groups of 8 rows.
+    `consumer` comes from `SplitReduction`, as in `a.T @ (a @ x)`. The two take turns at so many `rows`.
     """
 
     producer: str
     consumer: str
+    rows: int = _ROWS_IN_CACHE
 
     keeps = Keeps.ROUNDING
 
@@ -151,8 +168,11 @@ class ShareChunks(Transform):
         if reader is None or not node.kernel.stages[0].reductions:
             return []
         moved = dict(zip(node.inputs, node_cost(graph, node, graph.setting).operand_bytes, strict=False))
-        shared = any(moved[value] > graph.machine.core_cache_bytes for value in node.inputs if value in reader.inputs)
-        return [cls(node.name, reader.name)] if shared else []
+        shared = max((moved[value] for value in node.inputs if value in reader.inputs), default=0)
+        if shared <= (cache := graph.machine.core_cache_bytes):
+            return []
+        fitting = cache // 2 * evaluate(node.kernel.outputs[0].type.size, graph.sizes) // shared
+        return [cls(node.name, reader.name, max(fitting // _ROWS_IN_CACHE, 1) * _ROWS_IN_CACHE)]
 
     def read(self, graph: Draft, operation: Operation) -> tuple[Scalar, Axis]:
         """The consumer's one read of the vector, and the axis within a chunk that it runs along."""
@@ -165,11 +185,12 @@ class ShareChunks(Transform):
             within = reads[0].axes - {part.axes[0]}
             plain = reads[0].axes != within and len(loads(reads[0])) == 1
             step = part.stages[0].bound_axes[0]
-            if plain and within == {step} and is_nonnegative(4 * _ROWS_READ_TWICE - step.extent):
+            if plain and within == {step} and is_nonnegative(_MOST_TURNS * self.rows - step.extent):
                 return reads[0], step
         raise NotApplicable(f"{self.consumer} does not read {producer.outputs[0]!r} once, a short chunk at a time")
 
     def check(self, graph: Draft) -> None:
+        bounded("the number of rows", self.rows, 1 << 20)
         self.read(graph, Operation(graph, graph.computed(self.consumer)))
 
     def rewrite(self, graph: Draft) -> None:
@@ -186,7 +207,7 @@ class ShareChunks(Transform):
         places = {axis: place for axis, place in zip(result.dense_axes or (), read.index, strict=True) if axis}
         element = substitute(result.value, {**apart(writer.bound_axes, [chunk, step]), **places})
         element = select(read.guard, guarded(element, read.guard), 0)
-        stages = list(_in_turns(local, element, with_replaced(chunks, {read: local[step]}), inner))
+        stages = list(_in_turns(local, element, with_replaced(chunks, {read: local[step]}), inner, self.rows))
         graph.remove(operation.node)
         node = operation.add([chunk], stages, operation.part.outputs)
         graph.update(node, label=f"{producer.label}+{node.label}", origins=merged_origins([producer, node]))

@@ -149,7 +149,8 @@ class NestEmitter:
         for store in self.stage.stores:
             if store.running:
                 scan = Scalar("reduce", store.value.dtype, (store.value,), (store.combine, (store.running,)))
-                self.carried[store.value] = self.out.start("running", scan, Block(), vector=False)("")
+                vector = self.out.is_vector(store.value)
+                self.carried[store.value] = self.out.start("running", scan, Block(), vector=vector)("")
 
     def stores(self) -> None:
         for store in self.stage.stores:

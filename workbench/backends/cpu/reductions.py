@@ -13,7 +13,7 @@ from workbench.analysis.addressing import stride
 from workbench.backends.cpu.vectors import VectorPrinter
 from workbench.backends.printer import c_type
 from workbench.ir import Axis, Int, Scalar
-from workbench.ir.integers import Call, calls_of, ceil_div, is_nonnegative, minimum, product
+from workbench.ir.integers import Call, axes_of, calls_of, ceil_div, is_nonnegative, minimum, product
 from workbench.ir.kernel import loop_over
 from workbench.ir.primitives import DOTS, identity_of
 from workbench.ir.scalar import (
@@ -29,7 +29,7 @@ from workbench.ir.scalar import (
     select,
     walk,
 )
-from workbench.ir.simplify import substitute
+from workbench.ir.simplify import simplify_node, substitute
 from workbench.ir.types import BOOL, FLOAT32, FLOAT64, INT32
 
 # A float32 sum of more steps than this is added up in chunks, so that its error does not grow with its length.
@@ -182,11 +182,12 @@ class ReductionPrinter(VectorPrinter):
             self.hoist_divisions(node, block)
             for axis in axes[:-1]:
                 loops.enter_context(self.loop(axis, axis.extent))
-            inner, pointers = axes[-1], self.hoist_pointers(body, axes[-1], block)
+            inner, (length, body) = axes[-1], self.shortened(node)
+            pointers = self.hoist_pointers(body, inner, block)
             chunk = loop_over(f"({inner.name} chunk)", ceil_div(inner.extent, _CHUNK)) if chunked else 0
             loops.enter_context(self.loop(chunk, ceil_div(inner.extent, _CHUNK)))
             running = self.start("acc", node, block, vector=vector) if chunked else total
-            stop = minimum(inner.extent, _CHUNK * chunk + _CHUNK) if chunked else inner.extent
+            stop = minimum(length, _CHUNK * chunk + _CHUNK) if chunked else length
             within = [part for part in walk([body], lambda part: not part.bound_axes) if part.op == "reduce"]
             prefetch = self.prefetch if block.row and not within else None
             if prefetch and body.op in DOTS and self.lanes <= 8 and not is_nonnegative(inner.extent - _LONG_BURST):
@@ -213,6 +214,17 @@ class ReductionPrinter(VectorPrinter):
         with self.points(block, indexed=False) as at:
             self.assign(result(at), total(at).cast(node.dtype))
         return result
+
+    def shortened(self, node: Scalar) -> tuple[Int, Scalar]:
+        """Where the innermost loop may stop because all later terms are left out, and the term until then."""
+        (combiner, (*_, inner)), (body,) = node.data, node.args
+        if body.op == "select" and body.args[2] is const(identity_of(combiner, node.dtype), node.dtype):
+            condition, term = body.args[:2]
+            left, right = (side.integer for side in condition.args) if condition.op == "lt" else (None, None)
+            if left is not None and right is not None and self.names.keys() >= axes_of(stop := right - left + inner):
+                term = rewrite(term, lambda part: TRUE if part is condition else simplify_node(part))
+                return minimum(stop, inner.extent), term
+        return inner.extent, body
 
     def row_table(self, kind: str, wish: str, block: Block, entry: Callable[[], str]) -> str:
         name = self.code.name(wish)
