@@ -1,7 +1,6 @@
 """Tiling across the sweeps of a stencil, so that a tile goes through several of them while it is in cache."""
 
 import itertools
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Self
 
 from workbench.analysis.cost import node_cost
 from workbench.analysis.machine import LINE_BYTES
+from workbench.analysis.sweep_tiles import Offsets, best_tiles
 from workbench.errors import NotApplicable
 from workbench.ir import Axis, Buffer, Int, Node, Scalar, Stage
 from workbench.ir.builder import merged_origins
@@ -21,12 +21,6 @@ from workbench.transforms.base import Draft, Transform
 from workbench.transforms.surgery import opened, seal
 
 MOST_SWEEPS = 24
-_OWN_SHARE, _SHARED_SHARE = 0.75, 0.3  # of each cache, for the locals and what streams past them
-_SHARED_SLOWDOWN = 1.15
-_LONGEST_ROW_BYTES = 3072  # in three dimensions or more
-_LEAST_GAIN = 1.15
-
-type Offsets = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -92,34 +86,6 @@ def _halos(chain: Sequence[Sweep]) -> dict[Buffer, Offsets]:
     return halos
 
 
-def _box(tiles: Offsets, halo: Offsets, shape: Offsets) -> Offsets:
-    return tuple(min(tile + 2 * h, extent) for tile, h, extent in zip(tiles, halo, shape, strict=True))
-
-
-def _pieces(shape: Offsets, lengths: Iterable[int]) -> Offsets:
-    """How many tiles of these lengths there are along each dimension; and, given those numbers, even lengths."""
-    return tuple(-(-extent // length) for extent, length in zip(shape, lengths, strict=True))
-
-
-def _fitting_tiles(cores: int, cache_bytes: float, result: Buffer, halos: Sequence[Offsets]) -> Iterator[Offsets]:
-    """Tiles whose wavefront stays in cache, as many as the cores share evenly. A line has just two locals."""
-    shape, item, halo = concrete(result.shape, {}), result.dtype.itemsize, halos[0]
-    room = int(cache_bytes) // item
-    if len(shape) == 1:
-        wanted = [room // 4]
-    else:
-        room //= 2 * halo[0] + len(halos) + 4  # the slices of all sweeps, and of the grid as it comes and goes
-        row = room - 2 * halo[1] if len(shape) == 2 else min(shape[-1], _LONGEST_ROW_BYTES // item)
-        side = (room / max(min(row + 2 * halo[-1], shape[-1]), 1)) ** (1 / max(len(shape) - 2, 1))
-        wanted = [shape[0], *(int(side) - 2 * h for h in halo[1:-1]), row]
-    if min(wanted) >= 1:
-        first, *others = _pieces(shape, wanted)
-        spare = cores // math.gcd(first * math.prod(others), cores)
-        yield _pieces(shape, [first * spare, *others])
-        if others:
-            yield _pieces(shape, [first, others[0] + -others[0] % cores, *others[1:]])
-
-
 @dataclass(frozen=True)
 class TileSweeps(Transform):
     """Run several sweeps of a stencil on one tile at a time, recomputing a rim that narrows with each sweep.
@@ -144,25 +110,11 @@ class TileSweeps(Transform):
         chain: list[Sweep] = []
         with suppress(NotApplicable):
             chain.extend(itertools.islice(_sweeps(graph, node, []), MOST_SWEEPS))
-        in_cache = max(cost.bytes / machine.cache_bytes_per_second, 3 * cost.flops / machine.flops_per_second)
-        from_memory = 1.5 * cost.bytes / machine.memory_bytes_per_second  # a result is fetched before it is written
-        cores, options = machine.cores, {}
-        rooms = {
-            _OWN_SHARE * machine.core_cache_bytes: 1.0,
-            _SHARED_SHARE * machine.shared_cache_bytes / cores: _SHARED_SLOWDOWN,
-        }
+        if len(chain) < 2:
+            return []
         alike = sum(each.kernel.is_map and each.kernel.axes == node.kernel.axes for each in graph.nodes.values())
-        for count in range(2, len(chain) + 1):
-            halos, shape = list(_halos(chain[:count]).values()), concrete(chain[0].result.shape, {})
-            passes = -(-alike // count) / alike  # for each sweep; a short last group takes a whole one too
-            for room, slowdown in rooms.items() if any(halos[0]) else ():
-                for tiles in _fitting_tiles(cores, room, chain[0].result, halos):
-                    share = -(-math.prod(_pieces(shape, tiles)) // cores) * cores / math.prod(shape)
-                    work = [share * math.prod(_box(tiles, halo, shape)) for halo in halos]
-                    seconds = slowdown * in_cache * sum(work) / count + from_memory * work[0] * passes
-                    options.setdefault(cls(node.name, count, tiles, wavefront=len(shape) > 1), seconds)
-        best = min(options, key=options.__getitem__, default=None)
-        return [best] if best and _LEAST_GAIN * options[best] < max(from_memory, in_cache) else []
+        best = best_tiles(cost, (list(_halos(chain[:count]).values()) for count in range(2, len(chain) + 1)), alike)
+        return [cls(node.name, *best, wavefront=len(best[1]) > 1)] if best else []
 
     def chain(self, graph: Draft, values: list[str]) -> list[Sweep]:
         return list(itertools.islice(_sweeps(graph, graph.computed(self.node), values), self.sweeps))
