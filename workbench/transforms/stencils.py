@@ -4,17 +4,18 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Self
 
 from workbench.analysis.cost import node_cost
 from workbench.analysis.machine import LINE_BYTES
 from workbench.analysis.sweep_tiles import Offsets, best_tiles
 from workbench.errors import NotApplicable
-from workbench.ir import Axis, Buffer, Int, Node, Scalar, Stage
+from workbench.ir import Axis, Buffer, Int, Kernel, Node, Scalar, Stage, Store
 from workbench.ir.builder import merged_origins
 from workbench.ir.integers import maximum, minimum
 from workbench.ir.kernel import grid, loop_over, real_axes, stage, store
-from workbench.ir.scalar import all_of, guarded, inside, rewrite
+from workbench.ir.scalar import all_of, guarded, inside, loads, rewrite
 from workbench.ir.simplify import simplify, substitute
 from workbench.ir.types import concrete
 from workbench.transforms.base import Draft, Transform
@@ -33,28 +34,37 @@ class Sweep:
     reads: dict[Scalar, Offsets]
 
 
+@lru_cache(maxsize=1 << 10)
+def _over_the_grid(kernel: Kernel, values: tuple[int, ...]) -> tuple[Store, dict[Scalar, Offsets | None]]:
+    """A map's store in terms of `grid(shape)`, and the offsets of each read from that point, if they are fixed."""
+    (result,) = opened(kernel, values).stages[0].stores
+    point = grid(result.buffer.shape)
+    places = {axis: place for axis, place in zip(result.dense_axes or (), point, strict=True) if axis}
+    result = store(result.buffer, point, substitute(result.value, places))
+
+    def offsets(load: Scalar) -> Offsets | None:
+        gaps = (p.integer - place for p, place in zip(load.index, point, strict=False) if p.integer is not None)
+        fixed = tuple(gap for gap in gaps if isinstance(gap, int))
+        return fixed if len(fixed) == len(point) else None
+
+    return result, {load: offsets(load) for load in loads(result.value)}
+
+
 def _sweep(node: Node, values: list[str], earlier: Sequence[Sweep]) -> Sweep:
     kernel = node.kernel
     if not kernel.is_map or len(node.outputs) > 1 or kernel.stages[0].bound_axes or kernel.symbols or not kernel.axes:
         raise NotApplicable(f"{node.name} is not an elementwise map or a stencil of fixed size")
     values += [value for value in dict.fromkeys(node.inputs + node.outputs) if value not in values]
-    (result,) = opened(kernel, [values.index(value) for value in node.inputs + node.outputs]).stages[0].stores
+    result, accesses = _over_the_grid(kernel, tuple(values.index(value) for value in node.inputs + node.outputs))
     if earlier and result.buffer.shape != earlier[0].result.shape:
         raise NotApplicable(f"{node.name} sweeps a grid of another shape than {earlier[0].node.name}")
-    point = grid(result.buffer.shape)
-    value = substitute(
-        result.value, {axis: place for axis, place in zip(result.dense_axes or (), point, strict=True) if axis}
-    )
-    reads = {}
-    for load in Stage((), (store(result.buffer, point, value),)).loads:
-        if any(load.data == each.result for each in earlier):
-            offsets = [
-                None if p.integer is None else p.integer - place for p, place in zip(load.index, point, strict=True)
-            ]
-            if not all(isinstance(offset, int) for offset in offsets):
+    reads, results = {}, {each.result for each in earlier}
+    for load, offsets in accesses.items():
+        if load.data in results:
+            if offsets is None:
                 raise NotApplicable(f"{node.name} reads an earlier sweep other than at fixed offsets")
-            reads[load] = tuple(offset for offset in offsets if isinstance(offset, int))
-    return Sweep(node, result.buffer, value, reads)
+            reads[load] = offsets
+    return Sweep(node, result.buffer, result.value, reads)
 
 
 def _sweeps(graph: Draft, first: Node, values: list[str]) -> Iterator[Sweep]:
