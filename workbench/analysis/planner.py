@@ -18,7 +18,7 @@ type Groups = tuple[tuple[str, ...], ...]
 _TASK_CYCLES = 1500  # enough that finding a task's indices costs nothing
 _LONGEST_RUN = 4096  # elements of an elementwise loop in one task
 _ROW_BLOCKS_A_TASK = 8
-_FEW_ROWS = 2  # they wait for memory, which gives more to two streams than to one: so a block spans two panels
+_FEW_ROWS = 2  # they wait for memory, so a block spans several panels
 _STREAMS, _LONG_ROW = 4, 1024  # one stream gets a core only two thirds of what memory could give it
 _BAND_ROWS = 384  # rows that share a panel before it is dropped
 
@@ -144,7 +144,7 @@ class Planner:
             return Nest((vector.name,), vector.name, vectors if packed else self.vectors(vector, 4))
         row = max(reversed(reuse), key=lambda axis: (axis in stage.axes, self.extent(axis)))
         if self.extent(row) <= _FEW_ROWS and self.large_packed_input(stage):
-            vectors = self.vectors(vector, 2 * vectors)
+            vectors = self.vectors(vector, _STREAMS // max(self.extent(row), 1) * vectors)
         grouped = [load for load in loads(*stage.outermost_reductions) if self.by_group(load, vector, 1)]
         vectors = max(n for n in range(1, vectors + 1) if all(self.by_group(load, vector, n) for load in grouped))
         registers = self.machine.vector_registers // len(stage.outermost_reductions)
