@@ -8,6 +8,7 @@ from functools import lru_cache
 from workbench.analysis.addressing import addressed, in_memory_order, lane_stride, loop_axis, repeating_lanes, stride
 from workbench.analysis.cycles import StageTimer
 from workbench.analysis.machine import Setting, lanes_for
+from workbench.analysis.products import multiplies_matrices
 from workbench.ir import Axis, Buffer, Int, Kernel, Layout, Loop, Nest, Scalar, Schedule, Stage
 from workbench.ir.integers import calls_of, evaluate
 from workbench.ir.scalar import loads
@@ -140,8 +141,9 @@ class Planner:
         vectors = self.vectors(vector, self.machine.block_vectors)
         reuse = self.reuse_loops(stage, vector, outer)
         if not reuse:
-            packed = any(layout.block for layout in self.layouts)
-            return Nest((vector.name,), vector.name, vectors if packed else self.vectors(vector, 4))
+            # A panel, or the tile of a product in another stage, is only a register block wide.
+            narrow = any(layout.block for layout in self.layouts) or multiplies_matrices(self.kernel)
+            return Nest((vector.name,), vector.name, vectors if narrow else self.vectors(vector, 4))
         row = max(reversed(reuse), key=lambda axis: (axis in stage.axes, self.extent(axis)))
         if self.extent(row) <= _FEW_ROWS and self.large_packed_input(stage):
             vectors = self.vectors(vector, _STREAMS // max(self.extent(row), 1) * vectors)
