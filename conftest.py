@@ -1,3 +1,4 @@
+import gc
 import os
 import tomllib
 from importlib.util import find_spec
@@ -38,6 +39,11 @@ def pytest_collection_modifyitems(items):
         kept = {(2 * place + 1) * len(cases) // (2 * quick[test]) for place in range(quick[test])}
         for place in set(range(len(cases))) - kept:
             cases[place].add_marker("slow")
+
+
+def pytest_collection_finish():
+    """Every full garbage collection would otherwise walk all the libraries that the tests import."""
+    gc.freeze()
 
 
 @pytest.fixture

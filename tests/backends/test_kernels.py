@@ -142,11 +142,11 @@ def test_groups_of_whole_vectors(machine):
 
 
 @pytest.mark.parametrize("machine", [MACHINE, "avx2-8core"])
-def test_a_product_planned_for_one_row_spans_two_panels_and_serves_many(machine):
+def test_a_product_planned_for_one_row_spans_four_panels_and_serves_many(machine):
     w = normal(300, 330)
     ws = build(lambda x, w: x @ w, x=["rows", 300], w=w, sizes={"rows": 1}, machine=machine)
     ws.optimize("cpu")
-    assert ws.graph["matmul"].kernel.schedule.nests[0].vectors == 2 * ws.setting.machine.block_vectors
+    assert ws.graph["matmul"].kernel.schedule.nests[0].vectors == 4 * ws.setting.machine.block_vectors
     for rows in (1, 2, 53):
         assert relative_error(ws.compile("cpu")({"x": (x := normal(rows, 300))})["y"], x @ w) < 1e-6
 
