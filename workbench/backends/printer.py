@@ -17,7 +17,7 @@ from workbench.errors import CompileError
 from workbench.ir import Axis, DType, Int, Scalar
 from workbench.ir.integers import Call, is_nonnegative, render
 from workbench.ir.primitives import PRIMITIVES
-from workbench.ir.scalar import TRUE, walk
+from workbench.ir.scalar import FALSE, TRUE, invariants, loop_parts, rewrite, walk
 from workbench.ir.simplify import simplify
 from workbench.ir.types import BOOL, FLOAT32, INT64, is_float, is_narrow, short_name
 
@@ -150,7 +150,36 @@ class ScalarPrinter:
 
     def iteration(self, node: Scalar) -> str:
         """Print a loop, and enter the name of each of its items."""
+        stop, parts = loop_parts(node)
+        for part in invariants(node):
+            self.value(part)
+        state = {carried: self.start_state(node, first) for carried, first, _ in parts}
+        for place, each in enumerate(state.values()):
+            self.names[Scalar("item", each.dtype, (node,), place)] = each.data
+        stop, *following = (rewrite(root, lambda p: state.get(p, p)) for root in (stop, *(p[2] for p in parts)))
+        with self.loop(node.data, node.data.extent):
+            updates = self.stop_if(stop, dict(zip(state.values(), following, strict=True)))
+            # All are computed before any is assigned, since each may read the others.
+            ready = {
+                old: self.declare("next", self.type_of(old), self.value_for(old, new)) for old, new in updates.items()
+            }
+            for old, name in ready.items():
+                self.code.line(f"{old.data} = {name};")
+        return ""
+
+    def start_state(self, loop: Scalar, first: Scalar) -> Scalar:
+        """Declare a variable that `loop` carries; gives the node that stands for it."""
         raise NotImplementedError
+
+    def stop_if(self, stop: Scalar, updates: dict[Scalar, Scalar]) -> dict[Scalar, Scalar]:
+        """Print the way out of a loop; gives each variable's next value if it is not taken."""
+        if stop is not FALSE:
+            self.code.line(f"if ({self.value(stop)}) break;")
+        return updates
+
+    def value_for(self, variable: Scalar, value: Scalar) -> str:
+        """The text of `value`, fit to be assigned to `variable`."""
+        return self.value(value)
 
     def check(self, node: Scalar) -> tuple[str, str, str]:
         """The name of a checked index, the condition under which it is out of range, and what reports that."""

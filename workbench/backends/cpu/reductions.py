@@ -17,14 +17,12 @@ from workbench.ir.integers import Call, axes_of, calls_of, ceil_div, is_nonnegat
 from workbench.ir.kernel import loop_over
 from workbench.ir.primitives import DOTS, identity_of
 from workbench.ir.scalar import (
-    FALSE,
     TRUE,
     apply,
     as_scalar,
     const,
     invariants,
     loads,
-    loop_parts,
     rewrite,
     select,
     walk,
@@ -85,10 +83,13 @@ class ReductionPrinter(VectorPrinter):
                 indices = [_ROW] * (block.row is not None) + [block.vector] * isinstance(block.vector, Axis)
                 yield "".join(f"[{self.names[axis]}]" for axis in indices)
 
+    def value_for(self, variable: Scalar, value: Scalar) -> str:
+        return self.vector(value) if self.is_vector(variable) else self.value(value)
+
     def assign(self, target: Scalar, value: Scalar) -> None:
         # What was computed from the old value must be forgotten.
         self.names = self.names.new_child()
-        text = self.vector(value) if self.is_vector(target) else self.value(value)
+        text = self.value_for(target, value)
         self.names = self.names.parents
         self.code.line(f"{target.data} = {text};")
 
@@ -123,35 +124,19 @@ class ReductionPrinter(VectorPrinter):
         self.helpers["\n".join(lines)] = None
         return f"add_{dot.op}_{total}"
 
-    def iteration(self, node: Scalar) -> str:
+    def start_state(self, loop: Scalar, first: Scalar) -> Scalar:
+        state = self.variable(self.code.name("state"), first.dtype, vector=self.is_vector(loop))
+        self.code.line(f"{self.type_of(state)} {state.data};")
+        self.assign(state, first)
+        return state
+
+    def stop_if(self, stop: Scalar, updates: dict[Scalar, Scalar]) -> dict[Scalar, Scalar]:
         """The lanes go on together until all have stopped; those that have keep their state."""
-        (stop, parts), vector = loop_parts(node), self.is_vector(node)
-        for part in invariants(node):
-            self.value(part)
-        state = {}
-        for place, (carried, first, _) in enumerate(parts):
-            state[carried] = self.variable(self.code.name("state"), first.dtype, vector=vector)
-            self.code.line(f"{self.type_of(state[carried])} {state[carried].data};")
-            self.assign(state[carried], first)
-            self.names[Scalar("item", first.dtype, (node,), place)] = state[carried].data
-        stop, *following = (
-            rewrite(root, lambda part: state.get(part, part)) for root in (stop, *(p[2] for p in parts))
-        )
-        with self.loop(node.data, node.data.extent):
-            if self.is_vector(stop):
-                in_use = self.lanes if self.active is None else self.integer(self.active)
-                self.code.line(f"if (all_{self.type_of(stop)}({self.value(stop)}, {in_use})) break;")
-                following = [select(stop, old, new) for old, new in zip(state.values(), following, strict=True)]
-            elif stop is not FALSE:
-                self.code.line(f"if ({self.value(stop)}) break;")
-            # All are computed before any is assigned, since each may read the others.
-            ready = [
-                self.declare("next", self.type_of(old), self.vector(new) if vector else self.value(new))
-                for old, new in zip(state.values(), following, strict=True)
-            ]
-            for old, new_name in zip(state.values(), ready, strict=True):
-                self.code.line(f"{old.data} = {new_name};")
-        return ""
+        if not self.is_vector(stop):
+            return super().stop_if(stop, updates)
+        in_use = self.lanes if self.active is None else self.integer(self.active)
+        self.code.line(f"if (all_{self.type_of(stop)}({self.value(stop)}, {in_use})) break;")
+        return {old: select(stop, old, new) for old, new in updates.items()}
 
     def reduction(self, node: Scalar) -> str:
         # The C compiler moves plain operations out of a loop, but not another loop.

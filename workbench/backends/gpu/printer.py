@@ -13,7 +13,7 @@ from workbench.ir import Axis, Int, Scalar, Store
 from workbench.ir.integers import ceil_div, is_nonnegative, minimum
 from workbench.ir.kernel import loop_over
 from workbench.ir.primitives import identity_of
-from workbench.ir.scalar import FALSE, TRUE, apply, const, invariants, loads, loop_parts, rewrite, walk
+from workbench.ir.scalar import TRUE, apply, const, invariants, loads, walk
 from workbench.ir.simplify import substitute
 from workbench.ir.types import BOOL, FLOAT32, FLOAT64, DType, is_float
 
@@ -105,21 +105,8 @@ class CudaPrinter(ScalarPrinter):
         self.names[node := Scalar("variable", dtype, data=text)] = text
         return node
 
-    def iteration(self, node: Scalar) -> str:
-        stop, parts = loop_parts(node)
-        for part in invariants(node):
-            self.value(part)
-        state = {carried: self.variable("state", first.dtype, self.value(first)) for carried, first, _ in parts}
-        for place, each in enumerate(state.values()):
-            self.names[Scalar("item", each.dtype, (node,), place)] = each.data
-        stop, *following = (rewrite(root, lambda p: state.get(p, p)) for root in (stop, *(p[2] for p in parts)))
-        with self.loop(node.data, node.data.extent):
-            if stop is not FALSE:
-                self.code.line(f"if ({self.value(stop)}) break;")
-            ready = [self.declare("next", self.type_of(new), self.value(new)) for new in following]
-            for old, new_name in zip(state.values(), ready, strict=True):
-                self.code.line(f"{old.data} = {new_name};")
-        return ""
+    def start_state(self, loop: Scalar, first: Scalar) -> Scalar:
+        return self.variable("state", first.dtype, self.value(first))
 
     # Loops and packs
 
