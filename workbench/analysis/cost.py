@@ -115,8 +115,7 @@ def _kernel_cost(kernel: Kernel, layouts: tuple[Layout, ...], weights: tuple[boo
 
     # Weights are read once a run, so they come from memory; activations stay in cache if they fit.
     streamed = sum(itertools.compress(moved, weights))
-    reused = sum(moved) - streamed
-    fits = reused <= machine.shared_cache_bytes // 2
+    fits = machine.keeps_in_cache(sum(moved) - streamed)
     transfer = max(
         (streamed if fits else sum(moved)) / machine.memory_bytes_per_second,
         sum(moved) / machine.cache_bytes_per_second,

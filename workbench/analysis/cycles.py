@@ -21,6 +21,11 @@ _ACROSS_LANES = 12.0  # folding a vector of partial results into one
 _FAR_ROWS, _FAR_ROWS_SLOWDOWN = 1024, 1.5
 
 
+def by_locals(node: Scalar, axis: Axis, outer: Sequence[Axis], locals_: Sequence[Buffer]) -> bool:
+    """Whether a value differs along the axis because it reads a local, which each outer point has its own of."""
+    return axis in outer and any(load.data in locals_ for load in loads(node))
+
+
 class StageTimer:
     """`outer` are the kernel's outer loops; `stage` comes from `addressed`; `locals_` are laid out to suit any nest."""
 
@@ -46,17 +51,14 @@ class StageTimer:
             -(-evaluate(axis.extent, self.sizes) // (self.lanes if axis is vector else 1)) for axis in axes
         )
 
-    def by_locals(self, node: Scalar, vector: Axis) -> bool:
-        """Whether a value differs from lane to lane because it reads a local, which each outer point has its own of."""
-        return vector in self.outer and any(load.data in self.locals for load in loads(node))
-
     def access(self, buffer: Buffer, index: tuple[Scalar, ...], vector: Axis | None) -> float:
         if vector is None or not index or (buffer in self.locals and vector in self.outer):
             return _ACCESS
         if buffer in self.locals:
             contiguous = stride(index[-1], vector) in (0, 1) and not any(vector in each.axes for each in index[:-1])
         else:
-            contiguous = lane_stride(index[0], vector, self.lanes) in (0, 1) and not self.by_locals(index[0], vector)
+            gathered = by_locals(index[0], vector, self.outer, self.locals)
+            contiguous = lane_stride(index[0], vector, self.lanes) in (0, 1) and not gathered
             if repeating_lanes(index[0], vector, self.lanes):
                 return 2 * _ACCESS
             row = next((axis for axis in self.loops if axis.name == self.nest.row), None)
@@ -70,7 +72,7 @@ class StageTimer:
         if not around or vector is None or vector not in self.loops:
             return cycles
         # In a register block, an operand is loaded once for all the accumulators that use it.
-        if vector not in node.axes and not self.by_locals(node, vector):
+        if vector not in node.axes and not by_locals(node, vector, self.outer, self.locals):
             return cycles / self.nest.vectors
         step = stride(node.index[0], around[-1]) if node.data not in self.locals else 0
         if self.nest.rows > 1 and step is not None and evaluate(step, self.sizes) * node.dtype.itemsize >= _FAR_ROWS:

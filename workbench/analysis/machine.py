@@ -44,6 +44,10 @@ class Machine:
         used = next((node.op for node in kernel.body if node.op in DOTS), None)
         return (1.0, 1) if used is None else (dict(self.dots).get(used, 4.0 * DOTS[used].length), DOTS[used].length)
 
+    def keeps_in_cache(self, size: int) -> bool:
+        """Whether so many bytes are still in the shared cache when the next kernel wants them."""
+        return size <= self.shared_cache_bytes // 2
+
     def peak_for(self, kernel: Kernel) -> float:
         """Flops a second, in the arithmetic of the kernel's products."""
         time, elements = self.dot_cost(kernel)

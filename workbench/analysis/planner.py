@@ -6,12 +6,12 @@ from dataclasses import replace
 from functools import lru_cache
 
 from workbench.analysis.addressing import addressed, in_memory_order, lane_stride, loop_axis, repeating_lanes, stride
-from workbench.analysis.cycles import StageTimer
+from workbench.analysis.cycles import StageTimer, by_locals
 from workbench.analysis.machine import Setting, lanes_for
 from workbench.analysis.products import multiplies_matrices
 from workbench.ir import Axis, Buffer, Int, Kernel, Layout, Loop, Nest, Scalar, Schedule, Stage
 from workbench.ir.integers import calls_of, evaluate
-from workbench.ir.scalar import loads
+from workbench.ir.scalar import index_calls, loads
 from workbench.ir.verifier import kernel_faults
 
 type Groups = tuple[tuple[str, ...], ...]
@@ -48,8 +48,7 @@ def schedule_cycles(kernel: Kernel, layouts: tuple[Layout, ...], schedule: Sched
 
 
 def _divisions(stages: Sequence[Stage]) -> int:
-    indices = [node for stage in stages for node in stage.body if node.op == "index"]
-    calls = {call for node in indices for call in calls_of(node.data) if call.axes}
+    calls = {call for call in index_calls(node for stage in stages for node in stage.body) if call.axes}
     return len(calls.union(call for outer in calls for call in calls_of(outer.left) if call.axes))
 
 
@@ -89,7 +88,7 @@ class Planner:
         yield self.within()
 
     def varies(self, load: Scalar, axis: Axis, outer: Sequence[Axis]) -> bool:
-        return axis in load.axes or (axis in outer and any(each.data in self.kernel.locals for each in loads(load)))
+        return axis in load.axes or by_locals(load, axis, outer, self.kernel.locals)
 
     def by_group(self, load: Scalar, vector: Axis, vectors: int) -> bool:
         """Whether the load moves along the axis, but not within so many vectors: a grouped convolution's input."""
@@ -122,7 +121,7 @@ class Planner:
         )
 
     def is_in_memory(self, buffer: Buffer) -> bool:
-        return evaluate(buffer.type.nbytes, self.sizes) > self.machine.shared_cache_bytes // 2
+        return not self.machine.keeps_in_cache(evaluate(buffer.type.nbytes, self.sizes))
 
     def nest(self, stage: Stage, vector: Axis | None, outer: Sequence[Axis]) -> Nest:
         if vector is None:

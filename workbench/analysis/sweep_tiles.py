@@ -15,8 +15,9 @@ _LONGEST_ROW_BYTES = 3072  # in three dimensions or more
 _LEAST_GAIN = 1.15
 
 
-def _box(tiles: Offsets, halo: Offsets, shape: Offsets) -> Offsets:
-    return tuple(min(tile + 2 * h, extent) for tile, h, extent in zip(tiles, halo, shape, strict=True))
+def with_halo(length: int, halo: int, extent: int) -> int:
+    """How much of a dimension a sweep computes for one tile."""
+    return min(length + 2 * halo, extent)
 
 
 def _pieces(shape: Offsets, lengths: Iterable[int]) -> Offsets:
@@ -33,7 +34,7 @@ def _fitting_tiles(cores: int, cache_bytes: float, result: Buffer, halos: Sequen
     else:
         room //= 2 * halo[0] + len(halos) + 4  # the slices of all sweeps, and of the grid as it comes and goes
         row = room - 2 * halo[1] if len(shape) == 2 else min(shape[-1], _LONGEST_ROW_BYTES // item)
-        side = (room / max(min(row + 2 * halo[-1], shape[-1]), 1)) ** (1 / max(len(shape) - 2, 1))
+        side = (room / max(with_halo(row, halo[-1], shape[-1]), 1)) ** (1 / max(len(shape) - 2, 1))
         wanted = [shape[0], *(int(side) - 2 * h for h in halo[1:-1]), row]
     if min(wanted) >= 1:
         first, *others = _pieces(shape, wanted)
@@ -60,7 +61,7 @@ def best_tiles(sweep: NodeCost, rims: Iterable[Sequence[Offsets]], in_all: int) 
         for room, slowdown in rooms.items() if any(halos[0]) else ():
             for tiles in _fitting_tiles(cores, room, result, halos):
                 share = -(-math.prod(_pieces(shape, tiles)) // cores) * cores / math.prod(shape)
-                work = [share * math.prod(_box(tiles, halo, shape)) for halo in halos]
+                work = [share * math.prod(map(with_halo, tiles, halo, shape)) for halo in halos]
                 seconds = slowdown * in_cache * sum(work) / count + from_memory * work[0] * passes
                 options.setdefault((count, tiles), seconds)
     best = min(options, key=options.__getitem__, default=None)

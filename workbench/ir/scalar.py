@@ -20,7 +20,7 @@ import numpy as np
 
 from workbench.errors import InvalidGraph
 from workbench.ir import interning
-from workbench.ir.integers import Axis, Expr, Int, axes_of
+from workbench.ir.integers import Axis, Call, Expr, Int, axes_of, calls_of
 from workbench.ir.primitives import PRIMITIVES
 from workbench.ir.types import BOOL, INT64, DType, Shape, TensorType, is_float, is_narrow, working_type
 
@@ -306,3 +306,8 @@ def rewrite(root: Scalar, rule: Callable[[Scalar], Scalar]) -> Scalar:
 
 def loads(*roots: Scalar) -> list[Scalar]:
     return [node for node in walk(roots) if node.op == "load"]
+
+
+def index_calls(nodes: Iterable[Scalar]) -> list[Call]:
+    """The distinct divisions, minima and maxima that stand directly in the indices among these nodes."""
+    return list(dict.fromkeys(call for node in nodes if node.op == "index" for call in calls_of(node.data)))

@@ -86,9 +86,10 @@ class PackWeights(Transform):
 
     @classmethod
     def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
-        if not products(node.kernel) or not cls(node.name).applies(graph):
+        try:
+            found, side, value, layout = cls(node.name).parts(graph)
+        except NotApplicable:
             return []
-        found, side, value, layout = cls(node.name).parts(graph)
         if isinstance(graph.machine, Gpu):  # tiles are filled a column at a time
             across = found.summed[-1] not in found.factors[side].index[-1].axes
             return [cls(node.name, 1)] if across and found.own_axes(side) and value in graph.constants else []
@@ -146,9 +147,12 @@ class PackRows(AtNode):
 
     @classmethod
     def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
-        if isinstance(graph.machine, Gpu) or not products(node.kernel) or not cls(node.name).applies(graph):
+        if isinstance(graph.machine, Gpu):
             return []
-        found, side, value, _ = cls(node.name).parts(graph)
+        try:
+            found, side, value, _ = cls(node.name).parts(graph)
+        except NotApplicable:
+            return []
         far = steps_far(graph, value, found, found.factors[1 - side])
         columns = evaluate(product(axis.extent for axis in found.own_axes(side)), graph.sizes)
         return [cls(node.name)] if far and columns >= _COLUMNS_THAT_REPAY_A_TRANSPOSE else []

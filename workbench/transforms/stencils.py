@@ -9,7 +9,7 @@ from typing import Self
 
 from workbench.analysis.cost import node_cost
 from workbench.analysis.machine import LINE_BYTES
-from workbench.analysis.sweep_tiles import Offsets, best_tiles
+from workbench.analysis.sweep_tiles import Offsets, best_tiles, with_halo
 from workbench.errors import NotApplicable
 from workbench.ir import Axis, Buffer, Int, Kernel, Node, Scalar, Stage, Store
 from workbench.ir.builder import merged_origins
@@ -114,8 +114,8 @@ class TileSweeps(Transform):
     def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
         if not node.kernel.is_map or node.kernel.symbols:
             return []
-        cost, machine = node_cost(graph, node, graph.setting), graph.machine
-        if cost.bytes <= machine.shared_cache_bytes // 2:
+        cost = node_cost(graph, node, graph.setting)
+        if graph.machine.keeps_in_cache(cost.bytes):
             return []
         chain: list[Sweep] = []
         with suppress(NotApplicable):
@@ -185,7 +185,7 @@ class Tile:
         start, length, extent = self.starts[dimension], self.lengths[dimension], self.shape[dimension]
         if self.wavefront and dimension == 0 and length < extent:
             return start - halo, length + 2 * halo
-        length = min(length + 2 * halo, extent)
+        length = with_halo(length, halo, extent)
         return minimum(maximum(start - halo, 0), extent - length) if halo else start, length
 
     def box(self, halo: Offsets) -> tuple[tuple[Int, ...], Offsets]:

@@ -84,7 +84,7 @@ class SplitReduction(Transform):
         length, results = (evaluate(size, graph.sizes) for size in (first.extent, node.kernel.outputs[0].type.nbytes))
         tall = {load.data for load in loads(reduction) if load.index and load.index[0].integer is first}
         size = sum(evaluate(buffer.type.nbytes, graph.sizes) for buffer in tall)
-        if others or size < machine.shared_cache_bytes // 2 or not 64 <= size // length < _PAGE_BYTES:
+        if others or machine.keeps_in_cache(size) or not 64 <= size // length < _PAGE_BYTES:
             return 0
         rows = machine.core_cache_bytes // 4 * length // size
         return rows if 8 * results < rows * size // length else 0

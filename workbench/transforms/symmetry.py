@@ -29,14 +29,15 @@ class MirrorProduct(AtNode):
 
     @classmethod
     def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
-        if not products(node.kernel) or not cls(node.name).applies(graph):
+        try:
+            found, row, _ = cls(node.name).parts(graph)
+        except NotApplicable:
             return []
-        found, row, _ = cls(node.name).parts(graph)
         depth = evaluate(product(axis.extent for axis in found.summed), graph.sizes)
         rows = evaluate(row.extent, graph.sizes)
         blocks = -(-rows // _BLOCK)
-        share = blocks * (blocks // 2 + 1) * (_BLOCK / rows) ** 2
-        return [cls(node.name)] if depth >= _LEAST_DEPTH and share < _WORTH_THE_COPIES else []
+        computed = blocks * (blocks // 2 + 1) * _BLOCK**2
+        return [cls(node.name)] if depth >= _LEAST_DEPTH and computed < _WORTH_THE_COPIES * rows**2 else []
 
     def parts(self, graph: Draft) -> tuple[Product, Axis, Axis]:
         node = graph.computed(self.node)

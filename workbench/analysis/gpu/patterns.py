@@ -8,8 +8,8 @@ from workbench.analysis.addressing import addressed, in_memory_order
 from workbench.analysis.gpu.access import collapsed
 from workbench.analysis.products import products
 from workbench.ir import ROW_MAJOR, Axis, Buffer, DType, Int, Kernel, Layout, Scalar, Stage, Store
-from workbench.ir.integers import axes_of, calls_of
-from workbench.ir.scalar import TRUE, apply, reduce, rewrite, select, walk
+from workbench.ir.integers import axes_of
+from workbench.ir.scalar import TRUE, apply, index_calls, reduce, rewrite, select, walk
 from workbench.ir.simplify import substitute
 from workbench.ir.types import FLOAT32
 
@@ -95,8 +95,7 @@ def _joined(groups: Mapping[str, Sequence[Axis]]) -> tuple[list[Int], dict[Axis,
 
 def _with_groups_apart(stage: Stage, order: list[Axis]) -> tuple[Stage, list[Axis]]:
     """A grouped convolution reads its input by `channel // width`. Cut in two there, that axis is batch and columns."""
-    indices = (node for node in walk(stage.reductions) if node.op == "index")
-    for call in (call for node in indices for call in calls_of(node.data)):
+    for call in index_calls(walk(stage.reductions)):
         axis, width = call.left, call.right
         if (
             call.kind == "div"

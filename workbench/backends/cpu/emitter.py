@@ -14,10 +14,10 @@ from workbench.backends.cpu.nests import NestEmitter, NestPrinter, Panels, Tilin
 from workbench.backends.memory import ALIGNMENT
 from workbench.backends.printer import c_type
 from workbench.ir import ROW_MAJOR, Axis, Buffer, Int, Kernel, Layout, Scalar, Schedule, Stage, Symbol
-from workbench.ir.integers import calls_of, ceil_div, maximum, minimum, product, total
+from workbench.ir.integers import ceil_div, maximum, minimum, product, total
 from workbench.ir.kernel import loop_over, real_axes
 from workbench.ir.primitives import LIBRARY_CALL_CYCLES, PRIMITIVES
-from workbench.ir.scalar import TRUE, as_scalar
+from workbench.ir.scalar import TRUE, as_scalar, index_calls
 from workbench.ir.wavefronts import wavefront_of
 
 NAME = "KERNEL_NAME"
@@ -72,8 +72,7 @@ class Emitter:
     def __init__(self, kernel: Kernel, layouts: tuple[Layout, ...], schedule: Schedule, lanes: int) -> None:
         self.kernel, self.layouts, self.schedule, self.lanes = kernel, layouts, schedule, lanes
         self.code = Code()
-        self.out = NestPrinter(self.code, {}, lanes)
-        self.out.has_locals = bool(kernel.locals)
+        self.out = NestPrinter(self.code, lanes, has_locals=bool(kernel.locals))
         self.tilings = [Tiling(loop_axis(kernel, loop), loop.tile) for loop in schedule.loops]
         self.shared = [tiling for tiling, loop in zip(self.tilings, schedule.loops, strict=True) if loop.parallel]
         self.tiled = [tiling for tiling in self.tilings if tiling.size > 1]
@@ -176,8 +175,7 @@ class Emitter:
     def name_corners(self, stages: list[Stage]) -> None:
         """Where a tile starts is in every address, so it gets a name."""
         numbers = set(real_axes(tiling.number for tiling in self.tilings))
-        calls = (call for stage in stages for node in stage.body if node.op == "index" for call in calls_of(node.data))
-        for call in dict.fromkeys(calls):
+        for call in index_calls(node for stage in stages for node in stage.body):
             if call.kind in ("min", "max") and call.axes and numbers.issuperset(call.axes):
                 self.out.corners[call] = self.out.declare("corner", "i64", self.out.call(call))
 

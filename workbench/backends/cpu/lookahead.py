@@ -45,7 +45,6 @@ def start_reading_ahead(
             lead = start - runs[buffer][0] if buffer in runs else 1
             if buffer.name in operands and isinstance(lead, int) and lead > 0 and length > out.lanes:
                 runs[buffer] = start, length * buffer.dtype.itemsize
-    out.ahead = {}
     for buffer, (start, length) in runs.items():
         pointer = out.code.name(f"{buffer.name}_ahead")
         out.code.line(f"const char *{pointer} = (const char *)({out.names[buffer]} + {out.integer(start)});")

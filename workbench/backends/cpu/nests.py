@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from workbench.analysis.addressing import stride
+from workbench.backends.code import Code
 from workbench.backends.cpu.interiors import edges_to_peel, emit_peeled
 from workbench.backends.cpu.lookahead import roughly
 from workbench.backends.cpu.reductions import Block, ReductionPrinter
@@ -77,12 +77,11 @@ class Panels:
 class NestPrinter(ReductionPrinter):
     """Asks the C compiler to unroll the loops that a nest names."""
 
-    unrolled: tuple[tuple[str, int], ...] = ()
-    has_locals = False
-
-    @cached_property
-    def corners(self) -> dict[Call, str]:
-        return {}
+    def __init__(self, code: Code, lanes: int, *, has_locals: bool) -> None:
+        super().__init__(code, {}, lanes)
+        self.has_locals = has_locals
+        self.unrolled: tuple[tuple[str, int], ...] = ()
+        self.corners: dict[Call, str] = {}
 
     def call(self, call: Call) -> str:
         return self.corners.get(call) or super().call(call)

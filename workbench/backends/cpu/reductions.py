@@ -13,7 +13,7 @@ from workbench.analysis.addressing import stride
 from workbench.backends.cpu.vectors import VectorPrinter
 from workbench.backends.printer import c_type
 from workbench.ir import Axis, Int, Scalar
-from workbench.ir.integers import Call, axes_of, calls_of, ceil_div, is_nonnegative, minimum, product
+from workbench.ir.integers import Call, axes_of, ceil_div, is_nonnegative, minimum, product
 from workbench.ir.kernel import loop_over
 from workbench.ir.primitives import DOTS, identity_of
 from workbench.ir.scalar import (
@@ -21,6 +21,7 @@ from workbench.ir.scalar import (
     apply,
     as_scalar,
     const,
+    index_calls,
     invariants,
     loads,
     rewrite,
@@ -58,7 +59,7 @@ _ROW = Axis("(r)", 1 << 10)
 def _by_digits(node: Scalar) -> Scalar:
     """Two loops in place of an innermost one whose index is divided, as when it runs over merged heads."""
     (combiner, (*others, inner)), (body,) = node.data, node.args
-    for call in (call for part in walk([body]) if part.op == "index" for call in calls_of(part.data)):
+    for call in index_calls(walk([body])):
         width, divides = call.right, call.kind in ("div", "mod") and call.left is inner
         if divides and isinstance(width, int) and width >= _LONG_DIGIT and inner.extent % width == 0:
             high, low = Axis(f"({inner.name} high)", inner.extent // width), Axis(inner.name, width)
@@ -223,7 +224,7 @@ class ReductionPrinter(VectorPrinter):
 
     def hoist_divisions(self, node: Scalar, block: Block) -> None:
         """Split each collapsed row into its digits once. The C compiler will not move a division out of a loop."""
-        for call in {call: None for part in walk([node]) if part.op == "index" for call in calls_of(part.data)}:
+        for call in index_calls(walk([node])):
             if (
                 call not in self.names
                 and block.row in call.axes

@@ -128,7 +128,7 @@ class VectorPrinter(ScalarPrinter):
 
     def strided_load(self, load: Scalar) -> str | None:
         """Idle lanes repeat the last in use. With no branches, the C compiler can share it or move it out of a loop."""
-        (position,), kind = load.index, self.vector_type(load.dtype)
+        (position,) = load.index
         step = None if position.integer is None else stride(position, self.lane)
         if step is None or load.guard is not TRUE or load.dtype == BOOL:
             return None
@@ -137,7 +137,8 @@ class VectorPrinter(ScalarPrinter):
         )
         last = None if self.active is None else self.declare("last", "i64", self.integer(self.active - 1))
         lanes = (f"index_min({lane}, {last})" if last and lane else lane for lane in range(self.lanes))
-        return f"({kind}){{{', '.join(f'{start}[({self.integer(step)}) * {lane}]' for lane in lanes)}}}"
+        elements = ", ".join(f"{start}[({self.integer(step)}) * {lane}]" for lane in lanes)
+        return f"({self.vector_type(load.dtype)}){{{elements}}}"
 
     def convert(self, text: str, dtype: DType) -> str:
         return f"__builtin_convertvector({text}, {self.vector_type(dtype)})"
