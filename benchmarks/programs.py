@@ -19,27 +19,12 @@ import numpy as np
 import workbench as wb
 from benchmarks.dace_peers import DACE, dace_program
 from benchmarks.further_programs import FURTHER_NUMBA, FURTHER_PROGRAMS
+from benchmarks.program_data import LARGEST_ERROR, arguments, error_of
 from benchmarks.program_peers import JAX, NUMBA
 from benchmarks.race import table_row, take_turns
 from tests.programs import PROGRAMS
 
-LARGEST_ERROR = {"float32": 1e-5, "float64": 1e-13, "int64": 2e-4, "uint8": 0}
 PEERS = ("NumPy", "numba", "JAX", "DaCe")
-
-
-def arguments(function: Callable[..., Any], seed: int) -> list[np.ndarray]:
-    dtype, shapes = (PROGRAMS | FURTHER_PROGRAMS)[function]
-    rng = np.random.default_rng(seed)
-    return [rng.random(shape, dtype) for shape in shapes]
-
-
-def error_of(found: np.ndarray, expected: np.ndarray) -> float:
-    """Relative L2 error; for positions, the share that differ (sums in another order may break a near tie)."""
-    if (found.shape, found.dtype) != (expected.shape, expected.dtype):
-        return np.inf
-    if expected.dtype.kind in "iu":
-        return float(np.mean(found != expected))
-    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
 
 
 def checked(program: Callable[..., Any], function: Callable[..., Any], expected: list[np.ndarray]) -> float:

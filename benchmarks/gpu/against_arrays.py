@@ -18,8 +18,8 @@ def prepare(name: str, alone: bool, profile: bool) -> Callable[[], Row]:
     import cupy
     import jax
 
-    from benchmarks.gpu.jax_programs import JAX_PROGRAMS
-    from benchmarks.programs import LARGEST_ERROR, arguments, error_of
+    from benchmarks.program_data import LARGEST_ERROR, arguments, error_of
+    from benchmarks.program_peers import JAX
 
     function, contest = FUNCTIONS[name], Contest(name)
     sample, given = arguments(function, seed=0), arguments(function, seed=1)
@@ -36,7 +36,7 @@ def prepare(name: str, alone: bool, profile: bool) -> Callable[[], Row]:
         contest.calls["CuPy"] = plain
         with contest.attempt("JAX"):
             jax.config.update("jax_default_matmul_precision", "highest")
-            call = partial(JAX_PROGRAMS[name], *jax.device_put(given, jax.devices("gpu")[0]))
+            call = partial(JAX[name], *jax.device_put(given, jax.devices("gpu")[0]))
             contest.enter("JAX", call, error_of(np.asarray(call()), expected[0]), allowed)
 
     with contest.attempt(OURS):
