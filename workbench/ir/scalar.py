@@ -193,6 +193,12 @@ def checked(position: Scalar, extent: Int, guard: Scalar = TRUE) -> Scalar:
     return Scalar("checked", INT64, (guard, position.cast(INT64)), extent)
 
 
+def checked_count(count: Scalar, most: Int) -> Scalar:
+    """As int64. Outside `[0, most]` it is an error at run time: unlike an index, it never counts from the end."""
+    count = count.cast(INT64)
+    return checked(select(count < 0, count - most - 1, count), most + 1)
+
+
 def reduce(combiner: str, axes: Iterable[Int], body: Scalar) -> Scalar:
     """Combine `body` over the axes. An axis of extent 1 may be given as the constant that replaced it."""
     bound = tuple(axis for axis in axes if isinstance(axis, Axis))

@@ -1,11 +1,14 @@
 """Each expression is run by NumPy and traced. `a` and `b` are 4 x 5, `t` is 2 x 3 x 4, `v` has 5 elements."""
 
 import inspect
+import re
 
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
-from tracing_support import assert_like_numpy, sample
+from tracing_support import assert_like_numpy, sample, trace
+
+import workbench as wb
 
 ARGUMENTS = {
     "a": sample(4, 5),
@@ -117,6 +120,9 @@ CASES = {
         lambda t: (np.trapezoid(t, dx=t[0, :2, :1], axis=1), np.trapezoid(t, t[0, :, 0], axis=1), np.trapezoid(t, t)),
         lambda a: (np.delete(a, [], 0), a.take([], 1), np.tensordot(a, a, np.int64(2)), np.ones_like(a, int, "F")),
         lambda u: np.unravel_index(u, (2, 5)),
+        lambda n, b: (np.add.outer(n, 1), np.multiply.outer(2.5, b)),
+        lambda n, x: (np.quantile(n, 1, 0), np.nansum(x, 1, where=np.isfinite(x)), np.nanmean(x, where=x < 2)),
+        lambda v: (np.partition(v, 4)[4], np.average(v, weights=abs(v)), np.histogram(v, np.sort(v))[0]),
     ],
     "masks": [
         lambda a, m: (a[m].sum(), a[a > 0].mean(), (a[m] ** 2 + 1).max(), a[m].std(), np.sum(a[m] * a[m]), a[m].size),
@@ -125,6 +131,7 @@ CASES = {
     "elementwise": [
         lambda a, b, n, u: (np.where(a > 0, b, 0), np.where(n, u, 2.5), np.where(a > 0, 1, 0), np.where(True, a, n)),
         lambda a, b, u: (a.clip(-1, 1), np.clip(b, None, a), np.clip(u, -5, 300), np.clip(u, 1.5, 4), b.clip(min=0)),
+        lambda a: (a.clip(0), a.clip(0, max=1), a.clip(None, 0, np.empty_like(a))),
         lambda a, n: (a.round(), np.round(a, 2), np.round(n, -1), round(a.sum(), 1), *divmod(n, 4), *np.modf(a)),
         lambda x, a: (np.nan_to_num(x), np.isclose(x, x), np.isclose(a, a + 1e-7), np.allclose(a, a), np.sinc(a)),
         lambda a, n: (np.select([a > 1, a > 0], [n, 2], 7), a.astype(np.int16), n.astype(bool), np.array_equal(a, n)),
@@ -155,3 +162,46 @@ def test_on_the_reference(case):
 @pytest.mark.parametrize("case", all_cases())
 def test_optimised_for_the_cpu(case):
     assert_like_numpy(case, *arguments_of(case), compiled=True)
+
+
+REJECTED = [
+    lambda a: np.argpartition(a, 5),
+    lambda a: np.partition(a, 1.5),
+    lambda a: a.sort(kind="best"),
+    lambda a: a.sum([0]),
+    lambda a: a.sum(initial=[1, 2]),
+    lambda a, n: a.sum(where=n),
+    lambda a: a[:0].max(),
+    lambda a: a[:0].argmin(),
+    lambda a: np.nanmax(a[:0]),
+    lambda a: np.add.accumulate(a, None),
+    lambda a: np.round(a, 1.5),
+    lambda a: np.select([a], [a]),
+    lambda a: np.histogram(a, [2, 1, 0]),
+    lambda a: np.digitize(a, [0, 2, 1]),
+    lambda a, v: np.convolve(a, v),
+    lambda u: np.bincount(u, minlength=10),
+    lambda a: np.pad(a, -1),
+    lambda a: np.diff(a, -1),
+    lambda a: np.copy(a, "Z"),
+    lambda v: np.meshgrid(v, v, indexing="yx"),
+    lambda v: np.searchsorted(v, v, "middle"),
+    lambda v: np.unravel_index(v, (2, 3)),
+    lambda v: np.nonzero(v[0]),
+    lambda v: np.linspace(v[0], v[1], -2),
+    lambda v: np.block([[v], v]),
+]
+
+
+@pytest.mark.parametrize("case", REJECTED)
+def test_what_numpy_rejects_is_rejected_in_its_words(case):
+    with pytest.raises((TypeError, ValueError)) as by_numpy:
+        case(*map(np.copy, arguments_of(case)))
+    with pytest.raises(wb.TraceError, match=re.escape(str(by_numpy.value))):
+        trace(case, *arguments_of(case))
+
+
+def test_a_call_is_checked_without_the_memory_that_it_would_take():
+    huge = np.broadcast_to(0.0, (1 << 20, 1 << 20))
+    graph = trace(lambda a: np.sort(a @ a).sum(0), huge).graph
+    assert graph.type(graph.outputs[0]).shape == (1 << 20,)

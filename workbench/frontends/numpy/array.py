@@ -13,6 +13,7 @@ import numpy as np
 
 from workbench.frontends.numpy.dispatch import HANDLERS, VIEWS, Formula, Traced, dispatch, handle, leaves
 from workbench.frontends.numpy.recorder import check_dtype, recorder
+from workbench.frontends.numpy.rehearsal import rehearse
 from workbench.frontends.numpy.source import TraceError
 from workbench.frontends.numpy.storage import FOREIGN, Cut, Extents, Permuted, Picked, Reshaped, Step, Storage
 from workbench.ir import Scalar
@@ -138,7 +139,12 @@ class TracedArray(Traced):
         if all(not isinstance(each, TracedArray) or each.known is not None for each in operands):
             return run_now(function, args, kwargs)
         args, kwargs = _out_by_name(function, args, kwargs)
-        out = kwargs.pop("out", None) if not isinstance(function, np.ufunc) or function.signature else None
+        out = None
+        if not isinstance(function, np.ufunc) or function.signature:  # a plain ufunc's handler sees to both itself
+            out = kwargs.pop("out", None)
+            has_handler = function in HANDLERS or isinstance(getattr(function, "__self__", None), np.ufunc)
+            if has_handler and all(isinstance(each, TracedArray | np.ndarray) for each in operands):
+                rehearse(function, args, kwargs)
         result = handle(function, args, kwargs)
         if not all(
             each.in_row_major_order if isinstance(each, TracedArray) else each.flags.c_contiguous for each in operands

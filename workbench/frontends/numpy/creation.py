@@ -18,13 +18,13 @@ from typing import Any
 import numpy as np
 
 from workbench.frontends.numpy.array import TracedArray, as_array, cast, run_now
-from workbench.frontends.numpy.dispatch import Traced, dispatch, leaves, refuse
+from workbench.frontends.numpy.dispatch import HANDLERS, Traced, dispatch, leaves, refuse
 from workbench.frontends.numpy.elementwise import operand, result_type
 from workbench.frontends.numpy.functions.views import contiguous
 from workbench.frontends.numpy.recorder import active
 from workbench.frontends.numpy.source import TraceError, is_users_frame
 
-_FROM_SIZES = "zeros ones eye identity tri indices arange logspace geomspace fromiter hanning hamming blackman"
+_FROM_SIZES = "zeros ones eye identity tri indices arange linspace logspace geomspace fromiter hanning hamming blackman"
 _TAKE_A_SEED = (np.random.RandomState, np.random.BitGenerator, np.random.SeedSequence)
 
 
@@ -33,24 +33,21 @@ def _is_traced(*values: Any) -> bool:
 
 
 def _from_sizes(original: Any, *args: Any, **kwargs: Any) -> Any:
-    return run_now(original, args, kwargs)
+    """NumPy computes it now, unless it is one that can be traced and has traced operands."""
+    is_traced = original in HANDLERS and _is_traced(*args, *kwargs.values())
+    return dispatch(original, *args, **kwargs) if is_traced else run_now(original, args, kwargs)
 
 
 def _empty(original: Any, *args: Any, **kwargs: Any) -> Any:
-    return _from_sizes(_ORIGINALS["zeros"], *args, **kwargs)
+    return run_now(_ORIGINALS["zeros"], args, kwargs)
 
 
 def _full(original: Any, shape: Any, fill_value: Any, dtype: Any = None, **options: Any) -> Any:
     if not _is_traced(fill_value):
-        return _from_sizes(original, shape, fill_value, dtype, **options)
+        return run_now(original, (shape, fill_value, dtype), options)
     result = _empty(original, shape, dtype or as_array(fill_value).dtype, **options)
     result[...] = fill_value
     return result
-
-
-def _linspace(original: Any, *args: Any, **kwargs: Any) -> Any:
-    is_traced = _is_traced(*args, *kwargs.values())
-    return dispatch(original, *args, **kwargs) if is_traced else run_now(original, args, kwargs)
 
 
 def _converted(original: Any, value: Any, dtype: Any = None, **options: Any) -> Any:
@@ -83,7 +80,6 @@ def _seeded(original: Any, *args: Any, **kwargs: Any) -> Any:
 _REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "empty": _empty,
     "full": _full,
-    "linspace": _linspace,
     "default_rng": _seeded,
 }
 _REPLACEMENTS |= dict.fromkeys(_FROM_SIZES.split(), _from_sizes)

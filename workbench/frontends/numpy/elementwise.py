@@ -123,8 +123,8 @@ def fraction_and_whole(x: Any) -> Any:
 
 @implements(np.ufunc.outer)
 def outer(ufunc: np.ufunc, a: Any, b: Any, **options: Any) -> Any:
-    a, b = as_array(a), as_array(b)
-    return ufunc(a[(..., *[None] * b.ndim)], b, **options)
+    a, b = operand(a), operand(b)
+    return ufunc(a[(..., *[None] * np.ndim(b))] if np.ndim(a) else a, b, **options)
 
 
 def _as_array_result(result: Any) -> Any:

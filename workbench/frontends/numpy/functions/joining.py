@@ -60,9 +60,9 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
 @implements(np.pad)
 def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
     array = as_array(array)
+    if isinstance(pad_width, dict):
+        raise TraceError("np.pad cannot be traced with a dict of widths; give a pair for each axis")
     widths = np.broadcast_to(np.asarray(pad_width), (array.ndim, 2))
-    if widths.dtype.kind != "i" or (widths < 0).any():
-        raise ValueError("`pad_width` must hold whole numbers that are not negative")
     before, after = map(tuple, widths.T.tolist())
     if mode in ("edge", "wrap", "reflect"):
         return computed(array.tensor.apply(Pad(before, after, mode)))
@@ -114,8 +114,6 @@ def delete(arr: Any, obj: Any, axis: int | None = None) -> Any:
 def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
     a = as_array(a)
     axis = normalize_axis_index(axis, a.ndim)
-    if n < 0:
-        raise ValueError(f"order must be non-negative but got {n}")
     if n and (prepend is not None or append is not None):
         edge = (*a.shape[:axis], 1, *a.shape[axis + 1 :])
         pieces: list[Any] = [as_array(each) for each in (prepend, a, append) if each is not None]
@@ -149,8 +147,6 @@ def gradient(f: Any, *spacings: Any, axis: Any = None) -> Any:
 
 @implements(np.meshgrid)
 def meshgrid(*xi: Any, indexing: str = "xy", sparse: bool = False) -> tuple[Any, ...]:
-    if indexing not in ("xy", "ij"):
-        raise ValueError(f"indexing must be 'xy' or 'ij', not {indexing!r}")
     order = [1, 0, *range(2, len(xi))] if indexing == "xy" and len(xi) > 1 else range(len(xi))
     lines = [
         as_array(x).reshape([-1 if d == own else 1 for d in range(len(xi))]) for x, own in zip(xi, order, strict=True)

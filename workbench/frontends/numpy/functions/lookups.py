@@ -13,7 +13,7 @@ from workbench.frontends.numpy.elementwise import record
 from workbench.frontends.numpy.indexing import as_indices
 from workbench.frontends.numpy.selection import Positions
 from workbench.ir import Buffer, Int, Scalar
-from workbench.ir.scalar import as_scalar, checked, iterate, select
+from workbench.ir.scalar import as_scalar, checked, checked_count, iterate, select
 from workbench.ir.types import INT64
 from workbench.ops import tabulate
 
@@ -73,8 +73,6 @@ def fill_diagonal(a: Any, val: Any) -> None:
 def searchsorted(a: Any, v: Any, side: str = "left") -> Any:
     table, values = as_array(a), as_array(v)
     dtype, (length,) = np.result_type(table.dtype, values.dtype), table.shape
-    if side not in ("left", "right"):
-        raise ValueError(f"side must be 'left' or 'right', not {side!r}")
 
     def below(x: Scalar, y: Scalar) -> Scalar:
         return (x < y) | (y.ne(y) & x.eq(x))  # NaN sorts last
@@ -112,8 +110,6 @@ def putmask(a: Any, mask: Any, values: Any) -> None:
 
 @implements(np.nonzero)
 def nonzero(a: Any) -> tuple[Positions, ...]:
-    if not a.ndim:
-        raise ValueError("np.nonzero needs at least one dimension")
     mask = cast(a, np.bool_).snapshot()
     return tuple(Positions(mask, dimension) for dimension in range(a.ndim))
 
@@ -132,11 +128,7 @@ def isin(element: Any, test_elements: Any, *, invert: bool = False) -> Any:
 @implements(np.unravel_index)
 def unravel_index(indices: Any, shape: Any) -> tuple[Any, ...]:
     extents = np.broadcast_shapes(shape)
-    size = math.prod(extents)
-    if indices.dtype.kind == "f":
-        raise TypeError("only int indices permitted")
-    # A negative index is out of range here, so it is moved beyond those that count from the end.
-    indices = record("unravel_index", lambda i: checked(select(i < 0, i - size, i), size), [indices], [INT64])
+    indices = record("unravel_index", lambda i: checked_count(i, math.prod(extents) - 1), [indices], [INT64])
     return tuple(indices // math.prod(extents[d + 1 :]) % extent for d, extent in enumerate(extents))
 
 

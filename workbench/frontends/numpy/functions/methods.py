@@ -11,7 +11,7 @@ from workbench.frontends.numpy.elementwise import record
 from workbench.frontends.numpy.source import TraceError
 
 _LIKE_THE_FUNCTION = (
-    "all any argmax argmin argsort clip conj conjugate cumprod cumsum diagonal dot max mean min nonzero prod ravel "
+    "all any argmax argmin argsort conj conjugate cumprod cumsum diagonal dot max mean min nonzero prod ravel "
     "repeat round searchsorted squeeze std sum swapaxes take trace var"
 )
 
@@ -36,6 +36,12 @@ def reshape(self: Traced, *shape: Any, **options: Any) -> Any:
 @_method
 def transpose(self: Traced, *axes: Any) -> Any:
     return dispatch(np.transpose, self, axes[0] if len(axes) == 1 else axes or None)
+
+
+@_method
+def clip(self: Traced, min: Any = None, max: Any = None, *args: Any, **options: Any) -> Any:
+    """Unlike the function, it may be given the first limit alone."""
+    return dispatch(np.clip, self, min, max, *args, **options)
 
 
 @_method

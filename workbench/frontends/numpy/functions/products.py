@@ -149,7 +149,7 @@ def polyval(p: Any, x: Any) -> Any:
 
 @implements(np.linalg.multi_dot)
 def multi_dot(arrays: Any) -> Any:
-    return functools.reduce(matmul, arrays)
+    return functools.reduce(dot, arrays)
 
 
 @implements(np.linalg.matrix_power)

@@ -37,8 +37,6 @@ def reduce(
 ) -> Any:
     combiner, a = _combining(ufunc, a, dtype)
     axes = axes_of(a, axis if a.ndim else None)
-    if ufunc.identity is None and initial is None and (where is not True or any(a.shape[d] == 0 for d in axes)):
-        raise ValueError(f"{ufunc.__name__} has no identity, so it needs `initial` where there may be no elements")
     if where is not True:
         a = np.where(np.broadcast_to(where, a.shape), a, a.dtype.type(identity_of(combiner, a.dtype)))
     # As in NumPy, a sum of halves is rounded once, at the end.
@@ -109,8 +107,8 @@ def var(a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims:
 implements(np.std)(lambda *args, **options: np.sqrt(var(*args, **options)))
 
 
-def _without_nan(function: Any, a: Any, *args: Any, **options: Any) -> Any:
-    return function(a, *args, where=a == a, **options)
+def _without_nan(function: Any, a: Any, *args: Any, where: Any = True, **options: Any) -> Any:
+    return function(a, *args, where=a == a if where is True else (a == a) & where, **options)
 
 
 for _function, _plain in {np.nansum: np.sum, np.nanprod: np.prod, np.nanmean: np.mean}.items():
@@ -125,7 +123,7 @@ def nanvar(a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdi
     return np.where(enough, result, np.nan)[()] if a.dtype.kind == "f" else result
 
 
-implements(np.nanstd)(lambda *args, **options: np.sqrt(nanvar(*args, **options)))
+implements(np.nanstd)(lambda *args, **options: np.sqrt(np.nanvar(*args, **options)))
 
 
 def _extreme_without_nan(function: Any, loser: float, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
@@ -170,8 +168,6 @@ implements(np.array_equal)(lambda a1, a2: np.shape(a1) == np.shape(a2) and np.al
 
 def _position_of(kind: str, a: Any, axis: int | None = None, *, keepdims: bool = False) -> Any:
     flat, along = flat_or_along(a, axis)
-    if not flat.shape[along]:
-        raise ValueError(f"attempt to get arg{kind} of an empty sequence")
     position = flat.tensor.apply(ArgReduce(kind, along, keepdims))
     return computed(position.reshape([1] * a.ndim) if keepdims and flat is not a else position)
 

@@ -9,7 +9,10 @@ from numpy.lib.array_utils import normalize_axis_index
 from workbench.frontends.numpy.array import as_array, cast
 from workbench.frontends.numpy.axes import along, axes_of
 from workbench.frontends.numpy.dispatch import implements
+from workbench.frontends.numpy.elementwise import record
 from workbench.frontends.numpy.source import TraceError
+from workbench.ir.scalar import checked_count
+from workbench.ir.types import INT64
 
 
 def _sorted_rows(a: Any, axis: Any) -> tuple[Any, tuple[int, ...]]:
@@ -34,14 +37,14 @@ def median(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 def _interpolated(function: Any, whole: float, a: Any, q: Any, axis: Any, keepdims: bool) -> Any:
     levels = np.asarray(q)
     q = levels.item() if isinstance(q, int | float) and not isinstance(q, np.generic) else levels
-    dtype = function(np.zeros(1, a.dtype), q).dtype  # NumPy also checks the levels
+    dtype = function(np.zeros(1, a.dtype), q).dtype
     ordered, axes = _sorted_rows(cast(a, dtype), axis)
     last = ordered.shape[-1] - 1
 
     def at(level: float) -> Any:
         place, fraction = divmod(level / whole * last, 1)
         low, high = ordered[..., int(place)], ordered[..., min(int(place) + 1, last)]
-        result = _nan_if_any(ordered, low + (high - low) * fraction)
+        result = _nan_if_any(ordered, low + (high - low) * fraction if dtype.kind == "f" else low)
         return np.expand_dims(result, axes) if keepdims else result
 
     results = list(map(at, levels.ravel().tolist()))
@@ -65,8 +68,7 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
     """A value that does not fit `minlength` is an error at run time."""
     if not minlength:
         raise TraceError("the length of np.bincount depends on the data; give minlength=, above every value")
-    places = cast(as_array(x), np.result_type(as_array(x).dtype, np.intp))
-    places = np.where(places < 0, places - minlength, places)  # or it would count from the end
+    places = record("bincount", lambda place: checked_count(place, minlength - 1), [as_array(x)], [INT64])
     return _totals(places, 1, minlength, np.intp) if weights is None else _totals(places, weights, minlength, float)
 
 

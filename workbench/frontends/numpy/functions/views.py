@@ -66,10 +66,8 @@ def _viewable(a: Any) -> TracedArray:
 
 @implements(np.transpose, view=True)
 def transpose(a: Any, axes: Any = None) -> TracedArray:
-    if not a.ndim:
-        return a
     order = normalize_axis_tuple(range(a.ndim)[::-1] if axes is None else axes, a.ndim)
-    return a.through(Permuted(order), stand_in(a.shape).transpose(order).shape)
+    return a.through(Permuted(order), stand_in(a.shape).transpose(order).shape) if a.ndim else a
 
 
 @implements(np.swapaxes, view=True)
@@ -92,9 +90,9 @@ def real(val: Any) -> Any:
 
 @implements(np.rot90, view=True)
 def rot90(m: Any, k: int = 1, axes: tuple[int, int] = (0, 1)) -> Any:
-    result = m[...]
+    result, (first, second) = m[...], normalize_axis_tuple(axes, m.ndim)
     for _ in range(k % 4):
-        result = swapaxes(np.flip(result, axes[1]), *axes)
+        result = swapaxes(np.flip(result, second), first, second)
     return result
 
 

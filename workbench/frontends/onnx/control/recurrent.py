@@ -7,9 +7,9 @@ from typing import Any
 
 from workbench.errors import ModelError
 from workbench.frontends.onnx.control.flow import flipped
-from workbench.frontends.onnx.operators.checks import checked_count, one_of, require_rank, require_shape
+from workbench.frontends.onnx.operators.checks import one_of, require_rank, require_shape
 from workbench.frontends.onnx.registry import find_lowering, lowers
-from workbench.ir.scalar import const
+from workbench.ir.scalar import checked_count, const
 from workbench.ops import Fill, Gather, Tensor, concat, pointwise, primitive, where
 from workbench.ops.control import Body, Trip, loop, size_tensor
 

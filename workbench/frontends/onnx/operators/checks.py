@@ -4,9 +4,7 @@ from collections.abc import Collection, Sequence
 
 from workbench.errors import ModelError
 from workbench.frontends.onnx.registry import integers_in
-from workbench.ir import Int, Requirement, Scalar
-from workbench.ir.scalar import checked, select
-from workbench.ir.types import INT64
+from workbench.ir import Int, Requirement
 from workbench.ops import Tensor
 from workbench.ops.broadcasting import normalize_axis
 
@@ -44,12 +42,6 @@ def distinct_axes(axes: Tensor | Sequence[Int] | None, rank: int) -> list[int]:
     if len(set(found := [normalize_axis(axis, rank) for axis in given])) < len(found):
         raise ModelError(f"its axes {given} repeat")
     return found
-
-
-def checked_count(count: Scalar, most: Int) -> Scalar:
-    """As int64. Outside `[0, most]` it is an error at run time: unlike an index, it never counts from the end."""
-    count = count.cast(INT64)
-    return checked(select(count < 0, count - most - 1, count), most + 1)
 
 
 def only[Number: Int](values: Sequence[Number], role: str) -> Number:

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from workbench.frontends.onnx.operators.checks import checked_count, one_of, require, require_rank, require_shape
+from workbench.frontends.onnx.operators.checks import one_of, require, require_rank, require_shape
 from workbench.frontends.onnx.operators.precision import widen
 from workbench.frontends.onnx.registry import lowers
 from workbench.ir import Buffer, Int, Operator, Scalar
-from workbench.ir.scalar import as_scalar, const, select
+from workbench.ir.scalar import as_scalar, checked_count, const, select
 from workbench.ir.types import INT64, is_float
 from workbench.ops import (
     Fill,

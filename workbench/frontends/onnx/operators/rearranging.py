@@ -1,10 +1,10 @@
 """Operators that repeat, shuffle, mask or reverse elements."""
 
 from workbench.errors import ModelError
-from workbench.frontends.onnx.operators.checks import checked_count, one_of, require, require_rank, require_shape
+from workbench.frontends.onnx.operators.checks import one_of, require, require_rank, require_shape
 from workbench.frontends.onnx.registry import lowers, sizes_in
 from workbench.ir import Buffer, Int, Scalar
-from workbench.ir.scalar import as_scalar, checked, select
+from workbench.ir.scalar import as_scalar, checked, checked_count, select
 from workbench.ops import Tensor, tabulate, with_item
 
 
