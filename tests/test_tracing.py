@@ -76,6 +76,20 @@ def test_nested_and_keyword_arguments():
     assert_alike(ws.compile("reference")(*args, **kwargs), forward(*args, **kwargs))
 
 
+def test_arguments_may_have_the_names_of_our_own_parameters():
+    def function(*, graph, self, feed):
+        return graph - self * feed
+
+    arrays = {name: sample(3, seed=seed) for seed, name in enumerate(("graph", "self", "feed"))}
+    expected = function(**arrays)
+    assert_alike(jit(function)(**arrays), expected)
+    ws = trace(function, **arrays)
+    assert_alike(ws.compile("reference")(**arrays), expected)
+    plain = wb.Workspace(ws.graph, machine=MACHINE).compile("reference")
+    for outputs in (plain(**arrays), plain(arrays), plain(feed=arrays)):
+        assert_alike(outputs, {"result": expected})
+
+
 def test_a_feed_verify_and_profile_leave_the_arrays_alone():
     feed = {"a": sample(9), "b": sample(9, seed=1)}
     before = feed["a"].copy()

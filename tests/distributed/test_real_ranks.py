@@ -164,6 +164,12 @@ def test_a_replaced_parameter_reaches_the_ranks(two):
         other += 1
 
 
+def test_threads_may_be_a_numpy_integer(two):
+    ws, x = build(lambda x: x * 2.0, x=[8, 4]), normal(8, 4)
+    ws.apply(ByBatch(2))
+    assert_same(ws.compile("mpi", on=two, threads=np.int64(1))({"x": x}), {"y": 2 * x})
+
+
 def test_the_tools_of_the_workspace(two):
     ws, feeds, _ = product_case((2,), ["k"])
     program = ws.compile("mpi", on=two)

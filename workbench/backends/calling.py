@@ -53,7 +53,7 @@ class Signature:
     def wrap(self, program: Program) -> TracedProgram:
         return TracedProgram(program, self)
 
-    def feed(self, graph: Graph, *args: Any, **kwargs: Any) -> Arrays:
+    def feed(self, graph: Graph, /, *args: Any, **kwargs: Any) -> Arrays:
         """The graph's inputs among these arguments, not copied. They must be like those that were traced."""
         found: Arrays = {}
         for parameter, value in self._bound(args, kwargs):

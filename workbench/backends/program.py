@@ -23,7 +23,7 @@ type Feed = Mapping[str, Any]
 type Arrays = dict[str, np.ndarray]
 type Conversion = Callable[[str, Any, DType], Any]
 
-
+_MOST_THREADS = 1024
 # What a tokenizer may return beyond a model's inputs, and the one value with which it can be left out, if it matters.
 _TOKENIZER_EXTRAS = {"attention_mask": 1, "token_type_ids": 0} | dict.fromkeys(
     ("offset_mapping", "special_tokens_mask", "overflow_to_sample_mapping", "length")
@@ -99,6 +99,12 @@ def check_memory(needed: int) -> None:
         )
 
 
+def checked_threads(threads: object) -> int:
+    if not isinstance(threads, int | np.integer) or not 1 <= int(threads) <= _MOST_THREADS:
+        raise InputError(f"threads must be a whole number from 1 to {_MOST_THREADS}, not {threads!r}")
+    return int(threads)
+
+
 def made_up_inputs(graph: Graph, sizes: Mapping[str, int]) -> Arrays:
     """Inputs for timing. Integers are 1, which is a valid token, a mask that hides nothing and a safe divisor."""
     rng = np.random.default_rng(0)
@@ -157,6 +163,8 @@ class Program:
 
     def __call__(self, /, feed: Feed | None = None, **arrays: Any) -> Arrays:
         """Run on a feed, or on arrays given by name, as in `program(**batch)`."""
+        if feed is not None and "feed" in self.graph.inputs and not isinstance(feed, Mapping):
+            feed, arrays = None, {"feed": feed, **arrays}
         if feed is not None and arrays:
             raise InputError(f"give the inputs as a feed or by name, not both: move {', '.join(arrays)} into the feed")
         return self._answer(arrays if feed is None else feed)

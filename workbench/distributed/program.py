@@ -12,10 +12,9 @@ from workbench.analysis.machine import Gpu, Setting
 from workbench.analysis.network.cluster import Cluster
 from workbench.analysis.network.collectives import traffic_matrix
 from workbench.analysis.network.records import Report, Timeline, Traffic
-from workbench.backends.cpu.program import MOST_THREADS
 from workbench.backends.mpi.channel import Note
 from workbench.backends.mpi.rank import thread_share
-from workbench.backends.program import Arrays, Feed, Program, find_sizes, take_inputs
+from workbench.backends.program import Arrays, Feed, Program, checked_threads, find_sizes, take_inputs
 from workbench.backends.targets import TARGETS
 from workbench.distributed.planning import looked_up
 from workbench.distributed.ranks import Ranks, shared_ranks
@@ -67,8 +66,7 @@ class MpiProgram(Program):
             raise InputError(f"the target 'mpi' has no option {min(unknown)!r} (it has on, launcher and backend)")
         if backend not in TARGETS:
             raise InputError(f"there is no backend {backend!r} for a rank (there are {', '.join(TARGETS)})")
-        if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MOST_THREADS):
-            raise InputError(f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}")
+        threads = None if threads is None else checked_threads(threads)
         super().__init__(graph)
         if backend != "gpu" and isinstance(setting.machine, Gpu):
             setting = Setting.of(setting.sizes, host_machine())

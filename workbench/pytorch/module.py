@@ -142,7 +142,7 @@ class CompiledModule(torch.nn.Module):
             self.passes[wrt] = Passes(ws, wrt, self._threads or torch.get_num_threads())
         return self.passes[wrt]
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._signature.training not in (None, self.training):
             traced, wanted = ("training", "eval") if self._signature.training else ("evaluation", "train")
             raise InputError(

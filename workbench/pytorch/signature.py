@@ -56,7 +56,7 @@ class ModuleSignature(Signature):
     def wrap(self, program: Program) -> Any:
         return program
 
-    def feed(self, graph: Graph, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def feed(self, graph: Graph, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         given = dict(zip(self.positions, args, strict=False)) | kwargs
         if given.keys() != {each.name for each in self.parameters} or len(given) != len(args) + len(kwargs):
             wanted = ", ".join(each.name for each in self.parameters)

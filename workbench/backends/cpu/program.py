@@ -3,8 +3,6 @@
 import ctypes
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
 from workbench.analysis.machine import Setting
 from workbench.analysis.planner import schedule_for
 from workbench.backends.code import heading, packaged_source
@@ -13,12 +11,11 @@ from workbench.backends.cpu.runtime import team
 from workbench.backends.cpu.segment import CpuSegment
 from workbench.backends.cpu.toolchain import available_cores, toolchain
 from workbench.backends.driver import DrivenProgram
+from workbench.backends.program import checked_threads
 from workbench.backends.segments import Segment
-from workbench.errors import CompileError, InputError
+from workbench.errors import CompileError
 from workbench.ir import Graph, Node
 from workbench.ir.integers import evaluate
-
-MOST_THREADS = 1024
 
 
 def _unit(codes: dict[str, KernelCode], headings: dict[str, str] | None = None) -> str:
@@ -32,9 +29,7 @@ class CpuProgram(DrivenProgram):
     target = "cpu"
 
     def __init__(self, graph: Graph, setting: Setting, threads: int | None = None) -> None:
-        self.threads = available_cores() if threads is None else threads
-        if not isinstance(self.threads, int | np.integer) or not 1 <= self.threads <= MOST_THREADS:
-            raise InputError(f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}")
+        self.threads = available_cores() if threads is None else checked_threads(threads)
         self.tools, self.setting = toolchain(), setting
         self.users: dict[KernelCode, dict[str, Node]] = {}  # the nodes that run each function, by name
         super().__init__(graph)
