@@ -8,7 +8,7 @@ from typing import Any, Self
 from workbench.analysis.choices import DROPS
 from workbench.analysis.cost import Cost
 from workbench.analysis.diff import Diff
-from workbench.analysis.machine import Gpu, Machine, Setting
+from workbench.analysis.machine import Machine, Setting
 from workbench.analysis.sizes import typical_sizes
 from workbench.backends.calling import Signature
 from workbench.backends.gpu import emitter
@@ -30,7 +30,7 @@ from workbench.transforms.gradients import differentiate
 from workbench.transforms.recipe import Passes, passes
 from workbench.transforms.suggestions import Suggestion, Suggestions, suggest
 from workbench.tuning.cutout import cut_out, select_nodes
-from workbench.tuning.machines import Machines, hardware_of
+from workbench.tuning.machines import Machines, hardware_of, kind_of
 from workbench.tuning.optimizing import MPI, Goal, Skip, Step, allowed_error
 from workbench.tuning.schedules import tune_schedules
 from workbench.tuning.verification import Verification, verify_steps
@@ -345,7 +345,7 @@ class Workspace:
 
     def tune(self, feed: Arguments | None = None, *, seconds: float = 30, threads: int | None = None) -> Diff:
         """Search for faster schedules by measuring, for about this long. What it finds is cached, and is a new step."""
-        base, steps, target = self.history.current, list[Step](), "gpu" if isinstance(self.machine, Gpu) else "cpu"
+        base, steps, target = self.history.current, list[Step](), kind_of(self.machine)
         self._program(base.graph, target, threads)  # refuses a wrong number of threads
         setting, feed = self._setting_for(hardware_of(target), threads), self._feed_or_example(feed, base.graph)
         for found in tune_schedules(base.graph, setting, feed, seconds, lambda g: TARGETS[target](g, setting, threads)):

@@ -19,7 +19,7 @@ from workbench.ir.types import Shape, concrete
 type Grid = tuple[int, ...]
 MOST_RANKS = 4096
 PLACE = Symbol("<place>")  # a rank's coordinate along one axis of the grid
-COLLECTIVES = ("all-gather", "reduce-scatter", "all-reduce")
+COLLECTIVES = ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE = ("all-gather", "reduce-scatter", "all-reduce")
 
 
 def as_grid(given: Any) -> Grid:

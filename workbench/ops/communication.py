@@ -13,7 +13,18 @@ import numpy as np
 from workbench.errors import CompileError
 from workbench.ir import Buffer, Int, Kernel, Operator, Requirement
 from workbench.ir.evaluate import checked_positions
-from workbench.ir.placement import Algorithm, Blocks, Grid, OnFirst, Partial, Placement, grid_text
+from workbench.ir.placement import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    REDUCE_SCATTER,
+    Algorithm,
+    Blocks,
+    Grid,
+    OnFirst,
+    Partial,
+    Placement,
+    grid_text,
+)
 from workbench.ir.regions import Driver, DriverOperator
 from workbench.ir.types import concrete
 from workbench.units import counted
@@ -124,7 +135,7 @@ class Collective(Communication):
 
     @property
     def label(self) -> str:
-        return "all-reduce" if self.cut is None else "reduce-scatter" if self.combiner else "all-gather"
+        return ALL_REDUCE if self.cut is None else REDUCE_SCATTER if self.combiner else ALL_GATHER
 
 
 def checked_rows(indices: np.ndarray, rows: int) -> np.ndarray:

@@ -264,3 +264,27 @@ class AtNode(Transform, abstract=True):
     @classmethod
     def candidates(cls, graph: Draft, node: Node) -> Iterable[Self]:
         return [cls(node.name)]
+
+
+@dataclass(frozen=True)
+class OfSiblings(Transform, abstract=True):
+    """A transformation of several nodes that read one value. It is proposed once, at the first of them."""
+
+    nodes: tuple[str, ...]
+
+    @classmethod
+    def siblings(cls, graph: Draft, node: Node) -> Iterable[Node]:
+        """The nodes that `node` might be taken together with, itself included."""
+        raise NotImplementedError
+
+    @classmethod
+    def candidates(cls, graph: Draft, node: Node) -> Iterable[Self]:
+        fitting = (s for s in cls.siblings(graph, node) if s is node or cls((node.name, s.name)).applies(graph))
+        return [cls(tuple(each.name for each in fitting))]
+
+    @classmethod
+    def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
+        return [each for each in cls.candidates(graph, node) if each.nodes[:1] == (node.name,)]
+
+    def describe(self, graph: Draft) -> str:
+        return f"{self.title()}: {', '.join(self.nodes)}"

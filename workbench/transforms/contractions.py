@@ -12,7 +12,7 @@ from workbench.ir import Int, Node, Sizes
 from workbench.ir.integers import evaluate
 from workbench.ir.types import BOOL, is_narrow
 from workbench.ops import Conv, Einsum, Tensor, Transpose, concat
-from workbench.transforms.base import AtNode, Draft, Keeps, Transform
+from workbench.transforms.base import AtNode, Draft, Keeps, OfSiblings
 from workbench.transforms.cleanup import folded
 from workbench.transforms.recognize import combined_with
 
@@ -157,29 +157,17 @@ def _bias_after(graph: Draft, node: Node) -> tuple[Node, str] | None:
 
 
 @dataclass(frozen=True)
-class MergeProducts(Transform):
+class MergeProducts(OfSiblings):
     """Make one wide product of several that multiply the same value by their own weights, as for Q, K and V.
 
     If each then adds a bias, so does the merged one. The old results become slices of the new.
     """
 
-    nodes: tuple[str, ...]
-
     keeps = Keeps.ROUNDING
 
     @classmethod
-    def candidates(cls, graph: Draft, node: Node) -> Iterable[Self]:
-        siblings = graph.readers(node.inputs[0]) if _column_dimensions(graph, node) else []
-        return [
-            cls(tuple(each.name for each in siblings if each is node or cls((node.name, each.name)).applies(graph)))
-        ]
-
-    @classmethod
-    def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
-        return [each for each in cls.candidates(graph, node) if each.nodes[:1] == (node.name,)]
-
-    def describe(self, graph: Draft) -> str:
-        return f"{self.title()}: {', '.join(self.nodes)}"
+    def siblings(cls, graph: Draft, node: Node) -> Iterable[Node]:
+        return graph.readers(node.inputs[0]) if _column_dimensions(graph, node) else []
 
     def check(self, graph: Draft) -> None:
         if len(set(self.nodes)) < max(len(self.nodes), 2):

@@ -2,42 +2,31 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Self
 
 from workbench.analysis.products import products
 from workbench.errors import NotApplicable
 from workbench.ir import ROW_MAJOR, Axis, Buffer, Kernel, Node
 from workbench.ir.kernel import unused_names
 from workbench.ops import Tensor, concat
-from workbench.transforms.base import Draft, Keeps, Transform
+from workbench.transforms.base import Draft, Keeps, OfSiblings
 from workbench.transforms.cleanup import folded
 from workbench.transforms.surgery import moved
 
 
 @dataclass(frozen=True)
-class StackProducts(Transform):
+class StackProducts(OfSiblings):
     """Run products that differ only in their weights, as for Q, K and V, as one kernel with one more axis.
 
     Unlike `MergeProducts`, it takes products that have been fused with their epilogues.
     """
 
-    nodes: tuple[str, ...]
-
     keeps = Keeps.ROUNDING
     suggested = False
 
     @classmethod
-    def candidates(cls, graph: Draft, node: Node) -> Iterable[Self]:
+    def siblings(cls, graph: Draft, node: Node) -> Iterable[Node]:
         shared = [value for value in node.inputs if value not in graph.constants]
-        siblings = graph.readers(shared[0]) if shared and products(node.kernel) else []
-        return [cls(tuple(s.name for s in siblings if s is node or cls((node.name, s.name)).applies(graph)))]
-
-    @classmethod
-    def propose(cls, graph: Draft, node: Node) -> Iterable[Self]:
-        return [each for each in cls.candidates(graph, node) if each.nodes[:1] == (node.name,)]
-
-    def describe(self, graph: Draft) -> str:
-        return f"{self.title()}: {', '.join(self.nodes)}"
+        return graph.readers(shared[0]) if shared and products(node.kernel) else []
 
     def differing(self, graph: Draft) -> list[int]:
         operands = zip(*(graph[name].inputs for name in self.nodes), strict=True)

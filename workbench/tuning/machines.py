@@ -13,6 +13,11 @@ def hardware_of(target: str | None) -> str | None:
     return None if target in (None, "reference") else "gpu" if str(target).partition(" ")[0] == "gpu" else "cpu"
 
 
+def kind_of(machine: Machine) -> str:
+    """As `hardware_of` names it, which is also the name of its target."""
+    return "gpu" if isinstance(machine, Gpu) else "cpu"
+
+
 class Machines:
     """`asked` is None for this computer, which is measured only when it is needed."""
 
@@ -23,7 +28,7 @@ class Machines:
 
     def for_hardware(self, hardware: str | None) -> Machine:
         """Steps for a GPU are judged on a GPU, and those for a CPU on a CPU, whichever kind was asked for."""
-        if self.asked and hardware in (None, "gpu" if isinstance(self.asked, Gpu) else "cpu"):
+        if self.asked and hardware in (None, kind_of(self.asked)):
             return self.asked
         return self._attached_gpu if hardware == "gpu" else self._host
 

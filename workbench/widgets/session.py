@@ -9,14 +9,13 @@ from typing import Any
 
 from workbench.analysis.diff import Diff
 from workbench.analysis.layers import Layer, nodes_of
-from workbench.analysis.machine import Gpu
 from workbench.backends.profile import Profile
 from workbench.errors import InputError, WorkbenchError
 from workbench.ir import Node
 from workbench.transforms import Draft
 from workbench.transforms.base import KINDS
 from workbench.transforms.suggestions import Suggestion
-from workbench.tuning.machines import hardware_of
+from workbench.tuning.machines import hardware_of, kind_of
 from workbench.widgets.changes import changes_of
 from workbench.widgets.forms import Form
 from workbench.widgets.graph import Folding, Key, find
@@ -62,7 +61,7 @@ class Session:
         self.workspace, self.redraw = workspace, redraw
         self.lock = threading.RLock()  # clicks, cells and jobs each have their own thread
         self.tab, self.side, self.metric, self.plot = "graph", "actions", "predicted", "slowest"
-        self.target = "gpu" if isinstance(workspace.machine, Gpu) else "cpu"
+        self.target = kind_of(workspace.machine)
         self.change, self.show_code, self.detail = 0, False, "definition"
         self.folding = Folding()
         self.selection: Key | None = None

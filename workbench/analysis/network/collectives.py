@@ -18,7 +18,7 @@ import numpy as np
 from workbench.analysis.network.partition import is_count, uniform_bounds
 from workbench.analysis.network.records import Drawn
 from workbench.errors import InputError
-from workbench.ir.placement import COLLECTIVES, Algorithm
+from workbench.ir.placement import ALL_GATHER, COLLECTIVES, REDUCE_SCATTER, Algorithm
 from workbench.units import counted, format_bytes
 
 _DIMENSIONS = "yxk"  # of the array of ranks, since rank = k + c * (x + W * y)
@@ -121,8 +121,8 @@ class CollectiveSchedule(Drawn):
         lanes = max(phase.lanes.stop for phase in _stages(algorithm)[0])
         self._cuts = self.bounds[:-1, None] + uniform_bounds(np.diff(self.bounds)[:, None], lanes)
         self._bundles: list[tuple[np.ndarray, range]] = []  # the owners of some blocks, and the lanes taken of each
-        self._stages = [(stage, True) for stage in reversed(gathering) if kind != "all-gather"]
-        self._stages += [(stage, False) for stage in gathering if kind != "reduce-scatter"]
+        self._stages = [(stage, True) for stage in reversed(gathering) if kind != ALL_GATHER]
+        self._stages += [(stage, False) for stage in gathering if kind != REDUCE_SCATTER]
         self.steps = [step for number in range(len(self._stages)) for step in self._stage_steps(number)]
 
     def _arranged(self, *dimensions: str) -> np.ndarray:
