@@ -19,6 +19,11 @@ def _rounded(value: Scalar, dtype: DType) -> Scalar:
     return value.args[0] if value.op == "cast" and value.args[0].dtype == dtype else value.cast(dtype)
 
 
+def _reads(factors: Iterable[Scalar]) -> tuple[tuple[Scalar, ...], ...]:
+    """What tells a product's factors from others, such as its sum and a scale, even once they are rounded."""
+    return tuple(tuple(loads(factor)) for factor in factors)
+
+
 def _with_narrow(kernel: Kernel, buffers: Iterable[Buffer], dtype: DType) -> Kernel:
     """The kernel, with these operands stored as `dtype`."""
     narrow = {buffer: replace(buffer, dtype=dtype) for buffer in buffers}
@@ -89,11 +94,11 @@ class HalvePrecision(Transform):
         old, pairs = node.kernel, {each.factors for each in products(node.kernel)}
 
         def rule(part: Scalar) -> Scalar:
-            if part.op == "mul" and tuple(loads(part)) in reads:
+            if part.op == "mul" and _reads(part.args) in reads:
                 return part.with_args(_rounded(factor, dtype).cast(FLOAT32) for factor in part.args)
             return part
 
-        reads = {tuple(loads(*pair)) for pair in pairs}
+        reads = set(map(_reads, pairs))
         stages = tuple(stage.map(lambda root: rewrite(root, rule)) for stage in old.stages)
         kernel = Kernel(old.inputs, old.outputs, old.axes, stages)
         graph.replace(node, kernel, node.inputs, label=f"{self.format} {node.label}")

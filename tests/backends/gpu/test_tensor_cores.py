@@ -8,6 +8,7 @@ from random_graphs import softmax
 import workbench as wb
 from support import build, normal, onnx_model, run_onnxruntime
 from workbench.ops import Softmax, primitive, where
+from workbench.transforms import HalvePrecision
 
 pytestmark = [on_every_generation, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
@@ -186,6 +187,19 @@ def test_attention_keeps_nan_and_infinities_to_their_own_results(gpu):
     program, feed = attention(gpu, np.float32, 32, lambda scores: scores), operands(2, 9, 70, 32, np.float32)
     feed["q"][0, 0, 3, 1], feed["v"][0, 1, 69, 5], feed["k"][1, 0, 2, 0] = np.nan, np.inf, np.inf
     assert_close(program(feed)["y"], exact_attention(feed), 4e-6)
+
+
+def test_halved_attention_keeps_its_scores_in_float32(gpu):
+    """These are beyond float16, though queries and keys are well within it."""
+
+    def function(q, k, v):
+        return (q @ k.transpose([0, 1, 3, 2]) * 0.25).apply(Softmax((3,))) @ v
+
+    feed = {name: np.rint(200 * array) for name, array in operands(1, 16, 16, 32, np.float32).items()}
+    ws = build(function, **{name: list(array.shape) for name, array in feed.items()}, machine=gpu.machine)
+    ws.optimize("gpu")
+    ws.apply(HalvePrecision(*ws.graph.nodes))
+    assert_close(ws.compile("gpu")(feed)["y"], exact_attention(feed), ERRORS[np.float16])
 
 
 def test_a_tolerance_lowers_precision_and_is_kept(gpu):
