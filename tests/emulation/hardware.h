@@ -43,7 +43,10 @@ template <class T> [[gnu::no_sanitize("kernel-address")]] INLINE void add_atomic
     emulator::check_atomic(place, sizeof(T));
     *place += value;
 }
-INLINE void prefetch(const void *) {}
+INLINE u32 uniform(u32 word) { return word; }
+INLINE void pin(i32 &) {}
+INLINE void pin(i64 &) {}
+using emulator::prefetch;
 
 template <Kind kind> INLINE u32 pair(f32 low, f32 high) {
     return emulator::rounded(kind, low) | (u32)emulator::rounded(kind, high) << 16;
@@ -82,12 +85,12 @@ INLINE void warpgroup_multiply(f32 (&sums)[columns / 2], u64 a, u64 b, bool add)
     emulator::warpgroup_multiply({kind, sums, nullptr, {}, a, b, columns, transposed, add});
 }
 using emulator::publish_tiles, emulator::publish_registers, emulator::commit_products;
-template <i32 count> INLINE void await_products(f32 (&)[count]) { emulator::await_products(); }
+template <i32 pending = 0, i32 count> INLINE void await_products(f32 (&)[count]) { emulator::await_products(pending); }
 #else
 INLINE void publish_tiles() {}
 INLINE void publish_registers() {}
 INLINE void commit_products() {}
-template <i32 count> INLINE void await_products(f32 (&)[count]) {}
+template <i32 pending = 0, i32 count> INLINE void await_products(f32 (&)[count]) {}
 #endif
 
 using emulator::arrive_in_cluster, emulator::await_cluster, emulator::store_in_block;

@@ -40,6 +40,7 @@ u32 shuffle_word(u32 word, i32 distance);
 void check_atomic(void *place, i32 bytes);
 void follow_previous_kernel();
 
+void prefetch(const char *start, u32 bytes);
 void start_copy(char *to, const void *from, i32 bytes, bool valid);
 void commit_copies();
 void await_copies(i32 pending);
@@ -52,7 +53,7 @@ void warpgroup_multiply(const Product &product);
 void publish_tiles();
 void publish_registers();
 void commit_products();
-void await_products();
+void await_products(i32 pending);
 
 void arrive_in_cluster();
 void await_cluster();

@@ -180,6 +180,11 @@ void check_atomic(void *place, i32 bytes) {
     else touch_global(place, bytes, true);
 }
 
+void prefetch(const char *start, u32 bytes) {
+    check_aligned(start, 16, "the start of a prefetch"), check_aligned(start + bytes, 16, "the end of a prefetch");
+    touch_global(start, 1, false), touch_global(start + bytes - 1, 1, false);
+}
+
 void start_copy(char *to, const void *from, i32 bytes, bool valid) {
     if (self->copies - self->landed_copies == most_copies) fail("too many copies are in flight for the emulator");
     Copy &copy = copies[index_of(self)].started[self->copies++ % most_copies] = {shared_offset(to, bytes), bytes};

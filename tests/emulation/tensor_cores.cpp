@@ -157,21 +157,28 @@ void publish_registers() {
 }
 
 void commit_products() {
-    together([](Thread *lanes) { warp_of(lanes).committed_products = warp_of(lanes).products; });
-}
-
-void await_products() {
     together([](Thread *lanes) {
         Warp &warp = warp_of(lanes);
-        if (warp.committed_products != warp.products) fail("a warpgroup awaits products that it has not committed");
-        for (i32 each = 0; each < warp.products; each++) {
-            u32 b_words[most_columns][8];
-            read_operands(started_products[&warp - warps][each], b_words);
-            multiply(started_products[&warp - warps][each], b_words);
-        }
-        if (warp.products) warp.registers_published = false;
-        warp.products = warp.committed_products = 0;
+        warp.earlier_products = warp.committed_products, warp.committed_products = warp.products;
     });
+}
+
+void await_products(i32 pending) {
+    if (pending > 1) fail("too many commits of products are pending for the emulator");
+    together([](Thread *lanes) {
+        Warp &warp = warp_of(lanes);
+        WarpProduct *const started = started_products[&warp - warps];
+        if (warp.committed_products != warp.products) fail("a warpgroup awaits products that it has not committed");
+        const i32 finished = *(const i32 *)lanes->operands ? warp.earlier_products : warp.products;
+        for (i32 each = 0; each < finished; each++) {
+            u32 b_words[most_columns][8];
+            read_operands(started[each], b_words);
+            multiply(started[each], b_words);
+        }
+        for (i32 each = finished; each < warp.products; each++) started[each - finished] = started[each];
+        if (finished) warp.registers_published = false;
+        warp.committed_products = warp.products -= finished, warp.earlier_products = 0;
+    }, &pending);
 }
 
 } // namespace emulator

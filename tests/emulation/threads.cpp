@@ -51,7 +51,7 @@ struct Warp {
     i32 alive, waiting;
     Collective collective;
     u64 synced;
-    i32 products, committed_products;
+    i32 products, committed_products, earlier_products; /* started, and up to the last commit and the one before */
     bool registers_published;
 };
 

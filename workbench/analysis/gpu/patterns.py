@@ -7,8 +7,8 @@ from functools import lru_cache, partial
 from workbench.analysis.addressing import addressed, in_memory_order
 from workbench.analysis.gpu.access import collapsed
 from workbench.analysis.products import products
-from workbench.ir import ROW_MAJOR, Axis, Buffer, DType, Int, Kernel, Layout, Scalar, Stage, Store
-from workbench.ir.integers import axes_of
+from workbench.ir import ROW_MAJOR, Axis, Buffer, DType, Int, Kernel, Layout, Scalar, Sizes, Stage, Store
+from workbench.ir.integers import axes_of, evaluate
 from workbench.ir.scalar import TRUE, apply, index_calls, reduce, rewrite, select, walk
 from workbench.ir.simplify import substitute
 from workbench.ir.types import FLOAT32
@@ -42,6 +42,10 @@ class TiledKernel:
     @property
     def batches(self) -> Int:
         return self.batch.extent if isinstance(self.batch, Axis) else 1
+
+    def extents(self, sizes: Sizes) -> list[int]:
+        """The batches, rows, columns and depth."""
+        return [evaluate(n, sizes) for n in (self.batches, self.rows.extent, self.columns.extent, self.depth.extent)]
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,11 @@ from functools import lru_cache
 
 from workbench.analysis.addressing import addressed
 from workbench.analysis.gpu.patterns import FusedAttention, TiledKernel, tiled_form
-from workbench.analysis.gpu.resources import mapping_fault
+from workbench.analysis.gpu.resources import mapping_fault, tile_registers
 from workbench.analysis.gpu.team_time import TeamTimer
 from workbench.analysis.gpu.tile_time import tile_seconds
 from workbench.analysis.machine import Gpu, Setting
 from workbench.ir import Kernel, Layout, Teams, Tiles
-from workbench.ir.integers import evaluate
 
 _TEAM_SIZES = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 512, 1024)
 _BYTES_IN_FLIGHT = 256  # that a thread has registers for
@@ -46,10 +45,17 @@ def _team_timer(kernel: Kernel, layouts: tuple[Layout, ...], setting: Setting) -
 
 
 def _tilings(found: TiledKernel, setting: Setting) -> Iterator[Tiles]:
+    """But for those that would spill registers, or have more stages or blocks than the sum has work for."""
     if isinstance(found, FusedAttention):
-        return itertools.starmap(Tiles, itertools.product((64, 128), (32, 64, 128), (2, 3)))
-    shapes = itertools.product((64, 128), (32, 64, 96, 128), (3, 4, 6), (1, 2, 4, 8))
-    return itertools.starmap(Tiles, shapes)
+        yield from itertools.starmap(Tiles, itertools.product((64, 128), (32, 64, 128), (2, 3)))
+        return
+    batches, rows, columns, depth = found.extents(setting.sizes)
+    for height, width, split in itertools.product((64, 128), (32, 64, 96, 128, 192, 256), (1, 2, 4, 8)):
+        blocks = batches * math.ceil(rows / height) * math.ceil(columns / width) * split
+        steps = math.ceil(depth / found.per_panel) / split
+        is_wasteful = split > 1 and (steps < 1 or blocks > 4 * setting.machine.cores)
+        if not is_wasteful and tile_registers(found, Tiles(height, width)) <= setting.machine.vector_registers:
+            yield from (Tiles(height, width, stages, split) for stages in (2, 3, 4, 6, 8) if stages <= steps + 3)
 
 
 def _teamings(kernel: Kernel, machine: Gpu) -> Iterator[Teams]:
@@ -72,13 +78,10 @@ def _teamings(kernel: Kernel, machine: Gpu) -> Iterator[Teams]:
 def candidates(kernel: Kernel, layouts: tuple[Layout, ...], setting: Setting) -> list[Teams | Tiles]:
     """The mappings that can run, the one predicted to be fastest first."""
     found, options = tiled_form(kernel, layouts), list[Teams | Tiles]()
-    extents = (
-        [evaluate(axis.extent, setting.sizes) for axis in (found.rows, found.columns, found.depth)] if found else []
-    )
     if found:
         tilings = _tilings(found, setting)
         options += [each for each in tilings if not mapping_fault(kernel, layouts, each, gpu_of(setting))]
-    if not options or min(extents) < _WORTH_TILING:
+    if not found or not options or min(found.extents(setting.sizes)[1:]) < _WORTH_TILING:
         options += _teamings(kernel, gpu_of(setting))
     return sorted(options, key=lambda mapping: mapping_seconds(kernel, layouts, mapping, setting))
 

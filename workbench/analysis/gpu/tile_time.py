@@ -14,25 +14,28 @@ from workbench.analysis.gpu.team_time import instructions
 from workbench.analysis.machine import Gpu
 from workbench.ir import Sizes, Tiles
 from workbench.ir.integers import evaluate
+from workbench.ir.scalar import walk
 
-# For each step: tensor cycles, rows fetched, columns, scores, 1, 1 / the stages in flight.
-# For each block: epilogue instructions, 1, being split, the split, stages, sums sent to other blocks.
+# For each step: tensor cycles, rows fetched, columns, scores, 1, 1 / the steps fetched ahead, fetching only one ahead,
+# pausing at the barrier, a thread's fetching, rows.
+# For each block: epilogue instructions, 1, being split, the split, rows fetched at the start, sums sent to other
+# blocks, a thread's epilogue.
 WEIGHTS = {
     "float32 product": (
-        (1.1, 0.6, 0.6, 0, 20, 0, 1, 250, 100, 0, 0, 6),
-        (1.0, 0.6, 0.6, 0, 250, 300, 1.5, 1500, 600, 40, 20, 6),
+        (1.1, 0.6, 0.6, 0, 20, 0, 0, 0, 1, 0.1, 1, 250, 100, 0, 0.05, 6, 0.1),
+        (1.0, 0.6, 0.6, 0, 250, 300, 100, 0, 3, 0.1, 1.5, 1500, 600, 40, 0.2, 6, 0.3),
     ),
     "16-bit product": (
-        (0.8, 1.0, 0, 0, 10, 0, 1, 250, 100, 0, 0, 6),
-        (0.8, 1.0, 0, 0, 120, 500, 1.5, 1500, 600, 40, 20, 6),
+        (0.8, 1.0, 0, 0, 10, 0, 0, 0, 1, 0.1, 1, 250, 100, 0, 0.05, 6, 0.1),
+        (0.8, 1.0, 0, 0, 60, 500, 100, 80, 3, 0.1, 1.5, 1500, 600, 40, 0.2, 6, 0.3),
     ),
     "float32 attention": (
-        (0.6, 2, 0, 12, 50, 0, 1, 300, 0, 0, 0, 0),
-        (1.0, 2, 0, 14, 600, 200, 1.5, 2000, 0, 0, 20, 0),
+        (0.6, 2, 0, 12, 50, 0, 0, 0, 0, 0, 1, 300, 0, 0, 0, 0, 0),
+        (1.0, 2, 0, 14, 600, 200, 0, 0, 0, 0, 1.5, 2000, 0, 0, 0.2, 0, 0),
     ),
     "16-bit attention": (
-        (0.6, 1, 0, 7, 50, 0, 1, 300, 0, 0, 0, 0),
-        (1.0, 1, 0, 9, 600, 200, 1.5, 2000, 0, 0, 20, 0),
+        (0.6, 1, 0, 7, 50, 0, 0, 0, 0, 0, 1, 300, 0, 0, 0, 0, 0),
+        (1.0, 1, 0, 9, 600, 200, 0, 0, 0, 0, 1.5, 2000, 0, 0, 0.2, 0, 0),
     ),
 }
 
@@ -44,8 +47,7 @@ def family(found: TiledKernel) -> str:
 
 def tile_work(found: TiledKernel, tiles: Tiles, sizes: Sizes, machine: Gpu) -> np.ndarray:
     """What the weights multiply: for all blocks of the busiest multiprocessor, and for those that run in turn."""
-    extents = (found.batches, found.rows.extent, found.columns.extent, found.depth.extent)
-    batches, rows, columns, depth = (evaluate(extent, sizes) for extent in extents)
+    batches, rows, columns, depth = found.extents(sizes)
     passes, per_panel = 4 if found.kind == "tf32" else 1, found.per_panel
     blocks, width, scores = batches * math.ceil(rows / tiles.rows), tiles.columns, 0.0
     if isinstance(found, FusedAttention):
@@ -60,8 +62,19 @@ def tile_work(found: TiledKernel, tiles: Tiles, sizes: Sizes, machine: Gpu) -> n
     tensor = tiles.rows * tiles.columns * summed * passes / rate
     sums, is_split = tiles.rows * width / 128, tiles.split > 1
     epilogue = sums / tiles.split * (4 + instructions(found.epilogue.body))
-    each_step = (tensor, fetched, tiles.columns, scores, 1, 1 / (tiles.stages - 1))
-    once = (epilogue, 1, is_split, tiles.split, tiles.stages, sums * is_split)
+    lags = machine.capability == 90 and family(found) == "16-bit product" and tiles.stages > 3
+    ahead = tiles.stages - 1 - lags
+    per_thread = fetched * 8 / tiles.threads * (1 + instructions(list(walk(found.operands[:2]))) / 8)
+    each_step = (tensor, fetched, tiles.columns, scores, 1, 1 / ahead, ahead == 1, not lags, per_thread, tiles.rows)
+    once = (
+        epilogue,
+        1,
+        is_split,
+        tiles.split,
+        min(ahead, steps) * fetched,
+        sums * is_split,
+        epilogue * 64 / tiles.rows,
+    )
     # Blocks start as others end, so the last few cost less than a whole round.
     share = blocks / machine.cores
     busiest = math.ceil(share) if share < 4 else share + 0.5

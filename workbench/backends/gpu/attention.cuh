@@ -66,14 +66,25 @@ INLINE void attention(idx length, FetchQueries fetch_queries, FetchKeys fetch_ke
         f32 weights[keys / 2] = {}, mixed[width / 2] = {}, fading[2];
         multiply_tiles<kind, Queries::rows, keys, depth_steps>(weights, queries, slots + slot, corrected, false);
         fetch(step + stages - 1, slots + freed);
-        UNROLL for (i32 each = 0; each < keys / 2; each++) prepare(each, index_min(keys * step + own_column(each), length - 1));
+        const idx start = keys * step + own_column(0), left = length - start; /* of this thread's keys */
+        const auto distance = [](i32 sum) INLINED { return sum / 4 * 8 + sum % 2; };
+        const bool is_whole = keys * (step + 1) <= length;
+        /* `sync_warp` keeps the compiler from folding the last step's extra work into every step. */
+        if (is_whole) {
+            UNROLL for (i32 each = 0; each < keys / 2; each++) prepare(each, start + distance(each));
+        } else {
+            UNROLL for (i32 each = 0; each < keys / 2; each++) prepare(each, index_min(start + distance(each), length - 1));
+            sync_warp();
+        }
         await_products(weights);
 
         f32 scores[keys / 2];
         UNROLL for (i32 each = 0; each < keys / 2; each++) scores[each] = score(each, weights[each]);
-        if (keys * (step + 1) > length)
+        if (!is_whole) {
+            sync_warp();
             UNROLL for (i32 each = 0; each < keys / 2; each++)
-                if (keys * step + (idx)own_column(each) >= length) scores[each] = -infinity();
+                if (distance(each) >= left) scores[each] = -infinity();
+        }
         UNROLL for (i32 half = 0; half < 2; half++) {
             f32 peak = peaks[half], total = 0.0f;
             UNROLL for (i32 each = 0; each < keys / 4; each++) peak = ::fmaxf(peak, scores[each / 2 * 4 + 2 * half + each % 2]);

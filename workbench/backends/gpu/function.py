@@ -8,10 +8,11 @@ from functools import cached_property
 from workbench.backends.code import Code, packaged_source
 from workbench.backends.gpu.printer import CudaPrinter
 from workbench.backends.printer import c_type
-from workbench.ir import Int, Kernel, Sizes, Stage, Symbol
+from workbench.ir import Int, Kernel, Scalar, Sizes, Stage, Symbol
 from workbench.ir.integers import Axis, Call, evaluate, terms_of
 
 NAME = "KERNEL_NAME"
+_WARMED_BYTES = 10 << 20  # more would push out of L2 what the previous kernel needs
 _NARROW_LIMIT = 1 << 30  # leaves room for the sum of two indices
 
 
@@ -90,11 +91,21 @@ class Function:
         self.names = {b.name: self.code.name(b.name) for b in kernel.inputs + kernel.outputs + kernel.locals}
         self.out.names.update({symbol: self.code.name(symbol.name) for symbol in self.symbols})
 
-    def use(self, stages: Iterable[Stage]) -> None:
-        """Name the flat buffers of these stages."""
-        for stage in stages:
-            buffers = [*(load.data for load in stage.loads), *(store.buffer for store in stage.stores)]
-            self.out.names.update({buffer: self.names[buffer.name] for buffer in buffers})
+    def use(self, stages: Sequence[Stage], more_loads: Iterable[Scalar] = ()) -> None:
+        """Name the flat buffers of these stages and loads."""
+        self.loads = [*(load for stage in stages for load in stage.loads), *more_loads]
+        buffers = [*(load.data for load in self.loads), *(store.buffer for stage in stages for store in stage.stores)]
+        self.out.names.update({buffer: self.names[buffer.name] for buffer in buffers})
+
+    def warm_constants(self) -> None:
+        """But for tables, of which data picks a few rows."""
+        swept = (
+            load.data for load in self.loads if load.data.name in self.constants and load.index[0].integer is not None
+        )
+        for buffer in dict.fromkeys(swept):
+            size = buffer.type.size * buffer.dtype.itemsize
+            if isinstance(size, int) and 16 <= size <= _WARMED_BYTES:
+                self.code.line(f"gpu::warm<{size // 16 * 16}>({self.names[buffer.name]});")
 
     @contextmanager
     def body(self, threads: int, resident: int, cluster: int = 1) -> Iterator[None]:
@@ -112,6 +123,7 @@ class Function:
         for place, parameter in enumerate(parameters, 1):
             self.code.line(f"        {parameter}{')' if place == len(parameters) else ','}")
         with self.out.block():
+            self.warm_constants()
             yield
 
     def finished(self, blocks: Int, shared_bytes: Int, scratch_bytes: Int = 0, phases: int = 1) -> KernelCode:

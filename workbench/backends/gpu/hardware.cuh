@@ -34,10 +34,21 @@ INLINE u32 shared_address(const void *pointer) { return (u32)__cvta_generic_to_s
 INLINE void sync_warp() { __syncwarp(); }
 INLINE void sync_block() { __syncthreads(); }
 INLINE u32 shuffle_word(u32 word, i32 distance) { return __shfl_xor_sync(~0u, word, distance); }
+/* For a value that a whole warp has, which the compiler then keeps in one register for all. */
+INLINE u32 uniform(u32 word) { return __shfl_sync(~0u, word, 0); }
+/* Keeps the compiler from working a value out again wherever it is used. */
+INLINE void pin(i32 &value) { asm("" : "+r"(value)); }
+INLINE void pin(i64 &value) { asm("" : "+l"(value)); }
 INLINE u64 compare_and_swap(u64 *place, u64 expected, u64 value) { return atomicCAS(place, expected, value); }
 INLINE u32 compare_and_swap(u32 *place, u32 expected, u32 value) { return atomicCAS(place, expected, value); }
 template <class T> INLINE void add_atomically(T *place, T value) { atomicAdd(place, value); }
-INLINE void prefetch(const void *address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+/* Starts bringing a multiple of 16 bytes into L2. Only sm_90 can start a kernel early enough for that to help. */
+INLINE void prefetch(const char *start, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+#endif
+}
 
 /* A kernel may start while the one before it runs. Until it has called this, it may touch only constants. */
 INLINE void follow_previous_kernel() {
@@ -114,15 +125,16 @@ INLINE void publish_tiles() { asm volatile("fence.proxy.async.shared::cta;" ::: 
 /* Between writing registers and multiplying with them. */
 INLINE void publish_registers() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <i32 count> INLINE void await_products(f32 (&sums)[count]) {
-    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-    UNROLL for (i32 each = 0; each < count; each++) asm volatile("" : "+f"(sums[each])::"memory");
+/* Waits for the warpgroup's products, but for its latest `pending` commits. */
+template <i32 pending = 0, i32 count> INLINE void await_products(f32 (&sums)[count]) {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(pending) : "memory");
+    if (!pending) UNROLL for (i32 each = 0; each < count; each++) asm volatile("" : "+f"(sums[each])::"memory");
 }
 #else
 INLINE void publish_tiles() {}
 INLINE void publish_registers() {}
 INLINE void commit_products() {}
-template <i32 count> INLINE void await_products(f32 (&)[count]) {}
+template <i32 pending = 0, i32 count> INLINE void await_products(f32 (&)[count]) {}
 #endif
 
 /* The blocks of a cluster run together and reach each other's shared memory. These need sm_90. */

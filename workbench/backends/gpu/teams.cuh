@@ -24,6 +24,13 @@ template <i32 count, class T> INLINE Pack<T, count> load(const T *from, bool val
 }
 template <i32 count, class T> INLINE void store(T *to, const Pack<T, count> &pack) { *(Pack<T, count> *)to = pack; }
 
+/* The first blocks ask for a whole constant, so that it comes from memory while the previous kernel still runs. */
+template <u32 bytes> INLINE void warm(const void *constant) {
+    constexpr u32 piece = 16384, sharing = 64;
+    const u32 start = piece * ((u32)thread() * (blocks() < sharing ? blocks() : sharing) + block());
+    if (block() < sharing && start < bytes) prefetch((const char *)constant + start, bytes - start < piece ? bytes - start : piece);
+}
+
 /* `fault` holds a flag and the address of a report on the host, which only the first thread to fail writes. */
 INLINE i64 fail(u64 *fault, i64 node, i64 position, i64 extent) {
     if (compare_and_swap(fault, (u64)0, (u64)1) == 0) {

@@ -10,6 +10,12 @@
 
 namespace gpu {
 
+#ifdef WARPGROUPS
+constexpr bool has_warpgroups = true;
+#else
+constexpr bool has_warpgroups = false;
+#endif
+
 INLINE u32 lane() { return (u32)thread() % 32; }
 INLINE u32 warp() { return (u32)thread() / 32; }
 INLINE u32 own_row(i32 half) { return 16 * warp() + lane() / 4 + 8 * half; }
@@ -58,13 +64,15 @@ template <u32 height, u32 panels, u32 threads, bool down> struct Tile {
 };
 
 /* For wgmma: swizzled rows of 128 bytes, and 1,024 bytes from one group of eight to the next. */
-INLINE u64 describe(const char *tile) { return (shared_address(tile) & 0x3ffff) >> 4 | 0x4000004000400000ull; }
+INLINE u64 describe(const char *tile, u32 chunks) {
+    return 0x40000040ull << 32 | ((shared_address(tile) & 0x3ffff) / 16 + 0x400000 + chunks);
+}
 
 /* A step is 8 words of each row of a panel, or if it is `transposed`, 16 rows. */
 template <Kind kind, i32 columns, bool transposed>
 INLINE void multiply(f32 (&sums)[columns / 2], const u32 (&left)[4], const char *panel, i32 step, bool add) {
 #ifdef WARPGROUPS
-    warpgroup_multiply<kind, columns, transposed>(sums, left, describe(panel) + step * (transposed ? 128 : 2), add);
+    warpgroup_multiply<kind, columns, transposed>(sums, left, describe(panel, step * (transposed ? 128 : 2)), add);
 #else
     UNROLL for (i32 each = 0; each < columns / 2; each++) sums[each] = add ? sums[each] : 0.0f;
     UNROLL for (i32 group = 0; group < columns / 16; group++) {
@@ -98,11 +106,11 @@ INLINE void multiply_tiles(f32 (&sums)[columns / 2], const char *left, const cha
                            bool add) {
 #ifdef WARPGROUPS
     if constexpr (kind != tf32) {
-        const u64 own = describe(left + warp() / 4 * 64 * 128), other = describe(right);
+        const u32 own = rows > 64 ? uniform(warp() / 4) * 64 * 8 : 0;
         publish_registers();
         UNROLL for (i32 step = 0; step < steps; step++)
-            warpgroup_multiply<kind, columns, false>(sums, own + step / 4 * 8 * rows + step % 4 * 2,
-                                                     other + step / 4 * 8 * columns + step % 4 * 2, add || step);
+            warpgroup_multiply<kind, columns, false>(sums, describe(left, own + step / 4 * 8 * rows + step % 4 * 2),
+                                                     describe(right, step / 4 * 8 * columns + step % 4 * 2), add || step);
         return commit_products();
     } else
 #endif
@@ -134,51 +142,58 @@ template <i32 rows, i32 columns, i32 split> INLINE void park(const f32 (&sums)[c
     else sync_block();
 }
 
-/* Parks one tile of a matrix product. `fetch(step, tile)` starts filling a tile with one panel of an operand, and
-   `stages` - 1 of those are in flight. A `constant` operand is fetched while the previous kernel still runs. */
+/* Parks one tile of a matrix product. `fetch(step, tile)` starts filling a tile with one panel of an operand, several
+   steps ahead. A `constant` operand is fetched while the previous kernel still runs. */
 template <Kind kind, class Left, class Right, i32 stages, i32 split, bool constant_left, bool constant_right,
           class FetchLeft, class FetchRight>
 INLINE void product(idx all_steps, FetchLeft fetch_left, FetchRight fetch_right) {
+    /* Given a stage to spare, a step's products run on past the barrier, and the tensor cores never pause. */
+    constexpr i32 lag = has_warpgroups && kind != tf32 && stages > 3, ahead = stages - 1 - lag;
     constexpr i32 columns = Right::rows, slot_bytes = Left::bytes + Right::bytes;
+    /* The fence may wait for all of a thread's copies, so the newest start after it. */
+    constexpr bool fetch_last = ahead > 1;
     const idx rank = (u32)block() % split, first = all_steps * rank / split, steps = all_steps * (rank + 1) / split - first;
     char *const lefts = shared(), *const rights = lefts + Left::bytes, *const corrections = lefts + stages * slot_bytes;
+    const auto after = [](i32 slot) INLINED { return slot + slot_bytes == stages * slot_bytes ? 0 : slot + slot_bytes; };
+    const auto fetch = [&](idx step, i32 slot) INLINED {
+        if (step < steps) fetch_left(first + step, lefts + slot), fetch_right(first + step, rights + slot);
+        commit_copies();
+    };
 
-    ROLLED for (i32 step = 0; step < stages - 1 && step < steps; step++) {
+    ROLLED for (i32 step = 0; step < ahead && step < steps; step++) {
         if (constant_left) fetch_left(first + step, lefts + step * slot_bytes);
         if (constant_right) fetch_right(first + step, rights + step * slot_bytes);
     }
     follow_previous_kernel();
-    ROLLED for (i32 step = 0; step < stages - 1; step++) {
+    ROLLED for (i32 step = 0; step < ahead; step++) {
         if (!constant_left && step < steps) fetch_left(first + step, lefts + step * slot_bytes);
         if (!constant_right && step < steps) fetch_right(first + step, rights + step * slot_bytes);
         commit_copies();
     }
-    await_copies<stages - 2>();
+    await_copies<ahead - 1>();
     if (kind == tf32 && steps) Right::correct(rights, corrections);
     publish_tiles();
     sync_block();
 
     f32 sums[columns / 2] = {}, recent[columns / 2] = {};
-    i32 slot = 0, freed = (stages - 1) * slot_bytes;
+    i32 slot = 0, freed = ahead * slot_bytes;
     ROLLED for (idx step = 0; step < steps; step++) {
-        const i32 odd = step & 1, next = slot + slot_bytes == stages * slot_bytes ? 0 : slot + slot_bytes;
+        const i32 odd = step & 1, next = after(slot);
         multiply_tiles<kind, Left::rows, columns, 4>(recent, lefts + slot, rights + slot, corrections + odd * Right::bytes,
                                                      kind != tf32 || odd);
-        if (step + stages - 1 < steps) {
-            fetch_left(first + step + stages - 1, lefts + freed);
-            fetch_right(first + step + stages - 1, rights + freed);
-        }
-        commit_copies();
-        await_copies<stages - 2>();
+        if (!fetch_last) fetch(step + ahead, freed);
+        await_copies<ahead - 1 - fetch_last>();
         if (kind == tf32 && step + 1 < steps) Right::correct(rights + next, corrections + (1 - odd) * Right::bytes);
         publish_tiles();
-        await_products(recent);
+        if (fetch_last) fetch(step + ahead, freed);
+        await_products<lag>(recent);
         /* The tensor cores round a sum toward zero, so float32 sums stay there for two steps only. */
         if (kind == tf32 && (odd || step + 1 == steps))
             UNROLL for (i32 each = 0; each < columns / 2; each++) sums[each] += recent[each];
         sync_block();
-        freed = slot, slot = next;
+        freed = after(freed), slot = next;
     }
+    if (lag) await_products(recent), sync_block();
     if constexpr (kind == tf32) park<Left::rows, columns, split>(sums);
     else park<Left::rows, columns, split>(recent);
 }

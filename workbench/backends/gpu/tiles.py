@@ -1,6 +1,6 @@
 """Products and attention as CUDA: the loops of `tiles.cuh`, given each kernel's own reads and epilogue."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from workbench.analysis.addressing import digits_of
@@ -41,9 +41,7 @@ class TileFunction(Function):
         self.per_panel, self.per_chunk = found.per_panel, found.per_panel // 8
         self.lane, self.tile_row = Axis("(lane)", self.per_chunk), Axis("(tile row)", 256)
         self.row_tile = loop_over("(row tile)", ceil_div(found.rows.extent, tiles.rows))
-        self.use([found.epilogue])
-        for load in loads(*found.operands):
-            self.out.names[load.data] = self.names[load.data.name]
+        self.use([found.epilogue], loads(*found.operands))
 
     def clamped(self, axis: Axis, start: Int, length: int) -> Callable[[], None]:
         """Defines `axis` for a row of a tile. Rows past the end repeat the last one, and their results are dropped."""
@@ -76,16 +74,20 @@ class TileFunction(Function):
                 yield out.names[turn]
 
         # The compiler will not move a division out of a loop, so what all steps share is worked out here.
-        copies, indices = self.copies(value), [node for node in walk([value]) if node.op == "index"]
+        copies = self.copies(value)
+        # A pack that a thread loads is known to be one by its own index.
+        packs = set(walk(load for load in loads(value) if not copies and is_pack(load, self.lane)))
+        indices = [node for node in walk([value]) if node.op == "index" and node not in packs]
         steady = {node: self.steady_part(node.data, step) for node in indices}
         tables = {part: code.name(f"{name}_start") for part in steady.values() if axes_of(part)}
         if tables:
             code.line(f"idx {', '.join(f'{table}[{turn.extent}]' for table in tables.values())};")
             with turns() as at:
                 for part, table in tables.items():
-                    code.line(f"{table}[{at}] = {out.integer(part)};")
+                    code.line(f"gpu::pin({table}[{at}] = {out.integer(part)});")
         entries = {part: Axis(f"({table})", 2) for part, table in tables.items()}
         looked_up = {node: node.data - part + entries[part] for node, part in steady.items() if part in entries}
+        value = rewrite(value, lambda node: as_scalar(looked_up[node]) if node in looked_up else node)
 
         step_name, tile = code.name("step"), code.name("tile")
         with (
@@ -95,7 +97,7 @@ class TileFunction(Function):
             out.names.update({step: step_name} | {entries[part]: f"{tables[part]}[{at}]" for part in tables})
             target = f"{tile} + {kind}::place({at})"
             if copies:
-                self.copy(value, target, copies, looked_up)
+                self.copy(value, target, copies)
             else:
                 out.pack_into(value, self.lane, f"({c_type(value.dtype)} *)({target})")
         return kind, fetch
@@ -109,12 +111,11 @@ class TileFunction(Function):
         """How many bytes of `value` one copy can move in the background; 0 if a thread must compute them."""
         return 0 if value.op != "load" else 16 if is_pack(value, self.lane) else 4 * (value.dtype == FLOAT32)
 
-    def copy(self, load: Scalar, target: str, size: int, looked_up: Mapping[Scalar, Int]) -> None:
+    def copy(self, load: Scalar, target: str, size: int) -> None:
         out, lane = self.out, self.lane
         with out.loop(lane, lane.extent, unroll=True) if size == 4 else out.block():
             if size == 16:
                 out.define(lane, 0)
-            load = rewrite(load, lambda node: as_scalar(looked_up[node]) if node in looked_up else node)
             source = f"{out.names[load.data]} + ({out.address(load.index[0])})"
             valid = "true" if load.guard is TRUE else out.value(load.guard)
             self.code.line(f"gpu::start_copy<{size}>({target} + 4 * {out.names[lane]}, {source}, {valid});")
