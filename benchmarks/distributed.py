@@ -6,22 +6,16 @@ python -m benchmarks.distributed [planning] [batch] [tensor]
 import statistics
 import sys
 import time
-from collections.abc import Callable
 
 import numpy as np
 
 import workbench as wb
+from benchmarks.measuring import seconds
 from benchmarks.models import model_path, tokens
 from workbench import distributed
 from workbench.distributed import Algorithm, Cluster, IndexMap, Partition, Ranks
 
 ROUNDS = 9
-
-
-def seconds(action: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    action()
-    return time.perf_counter() - start
 
 
 def planning() -> None:

@@ -6,24 +6,17 @@ python -m benchmarks.editing
 import os
 import statistics
 import tempfile
-import time
-from collections.abc import Callable
 
 import numpy as np
 import onnx
 
 import workbench as wb
+from benchmarks.measuring import seconds
 from benchmarks.models import model_path
 from workbench.analysis.products import products
 from workbench.transforms import Tile
 
 SIZES = {"batch_size": 1, "sequence_length": 128}
-
-
-def seconds(action: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    action()
-    return time.perf_counter() - start
 
 
 def report(what: str, times: list[float], target: float) -> None:

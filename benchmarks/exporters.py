@@ -17,11 +17,12 @@ import torch
 import transformers
 
 import workbench as wb
+from benchmarks.measuring import ALLOWED_ERROR, relative_error
 from benchmarks.models import HEAD_SIZE, HEADS, LAYERS, PAST, Feed, exported, model_path
 
 GPT2, MINILM = "openai-community/gpt2", "sentence-transformers/all-MiniLM-L6-v2"
 PRESENT = [name.replace("past", "present") for name in PAST]
-TOKENS, TOLERANCE = 50, 1e-4
+TOKENS = 50
 
 type Runner = Callable[[Feed], Feed]
 
@@ -75,10 +76,6 @@ def optimised(path: Path, **sizes: int) -> wb.Workspace:
     return ws
 
 
-def error(found: np.ndarray, expected: np.ndarray) -> float:
-    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
-
-
 def greedy(run: Runner, prompt: np.ndarray) -> tuple[np.ndarray, float]:
     """The logits behind each new token, and the median time for one."""
     feed = {"input_ids": prompt} | {name: np.zeros((1, HEADS, 0, HEAD_SIZE), np.float32) for name in PAST}
@@ -100,11 +97,11 @@ def generate() -> bool:
     program = optimised(path, batch_size=1, new_length=1, past_length=32).compile("cpu")
     with mock.patch.object(program, "compile_segments", wraps=program.compile_segments) as compiles:
         found, seconds = greedy(program, prompt)
-    same = bool((found.argmax(1) == expected.argmax(1)).all())
+    same, error = bool((found.argmax(1) == expected.argmax(1)).all()), relative_error(found, expected)
     print(repr(tokenizer.decode(found.argmax(1))))
-    print(f"{program}".partition(",")[0] + f">: same tokens {same}, error {error(found, expected):.1e}")
+    print(f"{program}".partition(",")[0] + f">: same tokens {same}, error {error:.1e}")
     print(f"{compiles.call_count} compiles; {seconds * 1e3:.1f} ms a token, ONNX Runtime {their_seconds * 1e3:.1f} ms")
-    return same and not compiles.called and error(found, expected) < TOLERANCE
+    return same and not compiles.called and error < ALLOWED_ERROR
 
 
 def encoder() -> bool:
@@ -115,9 +112,9 @@ def encoder() -> bool:
         path = exported(f"minilm-{name}", lambda path, dynamo=dynamo: export_encoder(path, dynamo))
         expected = runtime(path)({key: tensor.numpy() for key, tensor in feed.items()})["hidden"]
         ws = optimised(path)
-        errors.append(error(ws.compile("cpu")(feed)["hidden"], expected))
+        errors.append(relative_error(ws.compile("cpu")(feed)["hidden"], expected))
         print(f"{name}: {len(ws.history[0].graph.nodes)} nodes to {len(ws.graph.nodes)}, error {errors[-1]:.1e}")
-    return max(errors) < TOLERANCE
+    return max(errors) < ALLOWED_ERROR
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 import workbench as wb
-from benchmarks.race import table_row, take_turns
+from benchmarks.measuring import ALLOWED_ERROR, relative_error, table_row, take_turns
 
 _rng = np.random.default_rng(0)
 
@@ -89,7 +89,7 @@ def race(name: str) -> float:
     ws.optimize("cpu")
     calls = {"NumPy": partial(function, *arrays), "workbench": partial(ws.compile("cpu"), *arrays)}
     expected, found = (np.float64(call()) for call in calls.values())
-    if not (error := np.linalg.norm(found - expected) / np.linalg.norm(expected)) < 1e-4:
+    if not (error := relative_error(found, expected)) < ALLOWED_ERROR:
         raise SystemExit(f"{name} differs from NumPy by {error:.1e}")
     theirs, ours = take_turns(calls, 2).values()
     print(table_row(name, f"{1e3 * theirs:.3g}", f"{1e3 * ours:.3g}", f"{theirs / ours:.2f}x"), flush=True)

@@ -9,7 +9,7 @@ import onnxruntime
 from onnx import ModelProto, helper, numpy_helper
 
 import workbench as wb
-from benchmarks.race import take_turns
+from benchmarks.measuring import relative_error, take_turns
 
 _rng = np.random.default_rng(0)
 
@@ -74,7 +74,7 @@ def main() -> None:
             ws.optimize("cpu")
             ours = partial(ws.compile("cpu", threads=1), feed)
             theirs = partial(onnxruntime.InferenceSession(model.SerializeToString(), options).run, None, feed)
-            difference = np.linalg.norm(ours()["y"] - theirs()[0]) / np.linalg.norm(theirs()[0])
+            difference = relative_error(ours()["y"], theirs()[0])
             seconds = take_turns({"ours": ours, "theirs": theirs}, rounds=2)
             print(f"| {name} | {seconds['ours'] * 1e3:.3g} | {seconds['theirs'] * 1e3:.3g} | {difference:.0e} |")
 

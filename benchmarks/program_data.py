@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.further_programs import FURTHER_PROGRAMS
+from benchmarks.measuring import relative_error
 from tests.programs import PROGRAMS
 
 LARGEST_ERROR = {"float32": 1e-5, "float64": 1e-13, "int64": 2e-4, "uint8": 0}
@@ -23,4 +24,4 @@ def error_of(found: np.ndarray, expected: np.ndarray) -> float:
         return np.inf
     if expected.dtype.kind in "iu":
         return float(np.mean(found != expected))
-    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
+    return relative_error(found, expected)

@@ -19,9 +19,9 @@ import numpy as np
 import workbench as wb
 from benchmarks.dace_peers import DACE, dace_program
 from benchmarks.further_programs import FURTHER_NUMBA, FURTHER_PROGRAMS
+from benchmarks.measuring import table_row, take_turns
 from benchmarks.program_data import LARGEST_ERROR, arguments, error_of
 from benchmarks.program_peers import JAX, NUMBA
-from benchmarks.race import table_row, take_turns
 from tests.programs import PROGRAMS
 
 PEERS = ("NumPy", "numba", "JAX", "DaCe")

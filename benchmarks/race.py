@@ -7,7 +7,6 @@ reported. Outputs are checked against ONNX Runtime's, on other inputs than those
 
 import argparse
 import statistics
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +16,7 @@ import numpy as np
 import onnxruntime
 
 import workbench as wb
+from benchmarks.measuring import ALLOWED_ERROR, relative_error, table_row, take_turns
 from benchmarks.models import CASES, GROUPS, Case, Feed, model_path
 from workbench.analysis.cost import Cost
 from workbench.backends.program import find_sizes
@@ -24,9 +24,6 @@ from workbench.tuning.calibration import host_machine
 
 type Runner = Callable[[Feed], np.ndarray]
 
-PAUSE_SECONDS = 0.25
-TURN_SECONDS = 0.25
-ALLOWED_ERROR = 1e-4
 # A last bit can move an activation to the next of its 256 levels, so no two runtimes agree more closely than this.
 ALLOWED_QUANTISED_ERROR = 5e-2
 
@@ -72,22 +69,6 @@ def open_vino(path: Path, feed: Feed, threads: int, precision: str) -> Runner:
     return lambda feed: request.infer(feed, share_inputs=True)[0]
 
 
-def take_turns[Name](calls: dict[Name, Callable[[], object]], rounds: int) -> dict[Name, float]:
-    """The median seconds of each call."""
-    samples: dict[Name, list[float]] = {name: [] for name in calls}
-    for _ in range(rounds):
-        for name, call in calls.items():
-            time.sleep(PAUSE_SECONDS)
-            call()
-            turn: list[float] = []
-            while len(turn) < 3 or sum(turn) < TURN_SECONDS:
-                start = time.perf_counter()
-                call()
-                turn.append(time.perf_counter() - start)
-            samples[name] += turn
-    return {name: statistics.median(seconds) for name, seconds in samples.items()}
-
-
 @dataclass(frozen=True)
 class Lap:
     seconds: float
@@ -102,13 +83,9 @@ def race(case: Case, options: argparse.Namespace) -> tuple[dict[object, Lap], Co
     runners["ONNX Runtime"] = onnx_runtime(path, threads)
     runners |= {name: open_vino(path, feed, threads, each) for name, each in open_vino_precisions().items()}
     expected = (onnx_runtime(path, threads, exact=True) if case.is_quantised else runners["ONNX Runtime"])(feed)
-    errors = {name: np.linalg.norm(run(feed) - expected) / np.linalg.norm(expected) for name, run in runners.items()}
+    errors = {name: relative_error(run(feed), expected) for name, run in runners.items()}
     seconds = take_turns({name: partial(run, feed) for name, run in runners.items()}, options.rounds)
-    return {name: Lap(seconds[name], float(errors[name])) for name in runners}, workspaces[None].cost()
-
-
-def table_row(*cells: object) -> str:
-    return f"| {' | '.join(map(str, cells))} |"
+    return {name: Lap(seconds[name], errors[name]) for name in runners}, workspaces[None].cost()
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ from transformers import BertConfig
 from transformers.models.bert.modeling_bert import BertLayer
 
 import workbench as wb
-from benchmarks.race import ALLOWED_ERROR, take_turns
+from benchmarks.measuring import ALLOWED_ERROR, take_turns
 
 SHAPE = (8, 128, 768)
 PEERS = ("PyTorch eager", "torch.compile")
