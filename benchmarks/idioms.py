@@ -54,6 +54,12 @@ def shortest_paths(distances):
     return distances
 
 
+def scatter(values, places):
+    result = np.zeros_like(values)
+    result[places] = values
+    return result
+
+
 # name: (function, what makes its arguments)
 IDIOMS = {
     "logistic_regression": (logistic_regression, lambda: (floats(200003, 101), floats(200003), floats(101))),
@@ -70,14 +76,17 @@ IDIOMS = {
     "embedding_bag": (lambda t, i: t[i].sum(1), lambda: (floats(50000, 65), _rng.integers(50000, size=(20001, 17)))),
     "masked_sum": (lambda x: x[x > 0.5].sum(), lambda: [floats(5000003)]),
     "power": (lambda x: x**2.2, lambda: [floats(5000003)]),
-    "small_products": (np.matmul, lambda: (doubles(100001, 3, 3), doubles(100001, 3, 3))),
-    "large_product": (np.matmul, lambda: (doubles(1001, 1203), doubles(1203, 907))),
+    "small_products": (lambda a, b: a @ b, lambda: (doubles(100001, 3, 3), doubles(100001, 3, 3))),
+    "large_product": (lambda a, b: a @ b, lambda: (doubles(1001, 1203), doubles(1203, 907))),
     "tall_product": (lambda a, b: a.T @ b, lambda: (floats(500003, 20), floats(500003, 30))),
     "convolve": (lambda x, taps: np.convolve(x, taps, "valid"), lambda: (floats(2000003), floats(51))),
     "pool": (lambda x: x.reshape(1001, 4, 751, 4).mean((1, 3)), lambda: [floats(4004, 3004)]),
     "kernel_density": (lambda a, b: np.exp(-((a[:, None] - b) ** 2)).sum(), lambda: (floats(3001), floats(4003))),
     "median": (lambda x: np.median(x, axis=1), lambda: [floats(3001, 501)]),
     "sort_rows": (lambda x: np.sort(x, axis=1), lambda: [floats(3001, 501)]),
+    "long_cumsum": (lambda x: np.cumsum(x), lambda: [doubles(10000003)]),
+    "long_argmax": (lambda x: x.argmax(), lambda: [floats(20000003)]),
+    "scatter": (scatter, lambda: (floats(2000003), _rng.permutation(2000003))),
     "sort": (lambda x: np.sort(x), lambda: [floats(2000003)]),
 }
 
@@ -85,7 +94,7 @@ IDIOMS = {
 def race(name: str) -> float:
     function, make = IDIOMS[name]
     arrays = make()
-    ws = wb.trace(lambda *operands: function(*operands), *arrays)
+    ws = wb.trace(function, *arrays)
     ws.optimize("cpu")
     calls = {"NumPy": partial(function, *arrays), "workbench": partial(ws.compile("cpu"), *arrays)}
     expected, found = (np.float64(call()) for call in calls.values())

@@ -248,6 +248,9 @@ ws.apply(t.StackProducts(["matmul", "matmul_1"]))
 ws = traced(lambda x: np.tanh(x @ w), (64, 128), machine="h100")
 ws.apply(t.HalvePrecision("matmul", "float16"))
 
+ws = traced(np.cumsum, (1024,), machine="h100")
+ws.apply(t.SplitSerialStages("scan"))
+
 # %% Distribution
 
 ws = traced(lambda a, b: a @ b, (64, 32), (32, 48))

@@ -1,6 +1,6 @@
 """The race on a GPU: models against torch.compile, and array programs against plain CuPy and JAX.
 
-python -m benchmarks.gpu                                             # everything
+python -m benchmarks.gpu                                             # all but the idioms
 python -m benchmarks.gpu bert softmax --precision float32 --alone --profile
 
 Inputs and outputs stay on the device. The host's clock times the Python call and the wait for its result; runtimes take
@@ -16,14 +16,16 @@ from pathlib import Path
 from benchmarks.gpu import against_arrays, against_torch, ceilings, networks, workers
 from benchmarks.gpu.contest import Row
 from benchmarks.gpu.tables import table
+from benchmarks.idioms import IDIOMS
 
 GROUPS = {"models": list(networks.CASES), "programs": list(against_arrays.FUNCTIONS), "ceilings": ["ceilings"]}
+ON_REQUEST = {"idioms": list(IDIOMS)}
 
 
 def parse() -> tuple[list[str], argparse.Namespace]:
-    known = [name for names in GROUPS.values() for name in names]
+    known = [name for names in (GROUPS | ON_REQUEST).values() for name in names]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", help=f"models, programs, or the start of one of {', '.join(known)}")
+    parser.add_argument("cases", nargs="*", help=f"models, programs, idioms, or the start of one of {', '.join(known)}")
     parser.add_argument("--precision", choices=against_torch.ALLOWED_ERROR, help="of the models; by default both")
     parser.add_argument("--alone", action="store_true", help="leave the peers out; results are still checked")
     parser.add_argument("--profile", action="store_true", help="print our slowest kernels in each case")
@@ -33,15 +35,15 @@ def parse() -> tuple[list[str], argparse.Namespace]:
     options = parser.parse_intermixed_args()
     chosen = set()
     for word in options.cases or GROUPS:
-        chosen.update(
-            GROUPS.get(word) or [name for name in known if name.startswith(word)] or parser.error(f"no case {word!r}")
-        )
+        named = (GROUPS | ON_REQUEST).get(word) or [name for name in known if name.startswith(word)]
+        chosen.update(named or parser.error(f"no case {word!r}"))
     return [name for name in known if name in chosen], options
 
 
 def main() -> None:
     chosen, options = parse()
     models, programs = ([name for name in chosen if name in GROUPS[group]] for group in ("models", "programs"))
+    idioms = [name for name in chosen if name in IDIOMS]
     precisions = [options.precision] if options.precision else list(against_torch.ALLOWED_ERROR)
     manner = options.alone, options.profile
 
@@ -54,6 +56,7 @@ def main() -> None:
             for name in models:
                 jobs[f"{name} {precision}"] = partial(against_torch.prepare, name, precision, options.folder, *manner)
         jobs |= {name: partial(against_arrays.prepare, name, *manner) for name in programs}
+        jobs |= {name: partial(against_arrays.prepare_idiom, name, *manner) for name in idioms}
         jobs |= {"ceilings": ceilings.prepare} if "ceilings" in chosen else {}
 
     # The workers share the cores and the device's memory.
@@ -66,8 +69,9 @@ def main() -> None:
         for precision in precisions if models else []:
             rows = {name: results.get(f"{name} {precision}", Row()) for name in models}
             print(f"\n{table(f'At {precision} accuracy', rows, [against_torch.PEER])}")
-        if programs:
-            print(f"\n{table('Program', {name: results.get(name, Row()) for name in programs}, against_arrays.PEERS)}")
+        for title, names in {"Program": programs, "Idiom": idioms}.items():
+            if rows := {name: results.get(name, Row()) for name in names}:
+                print(f"\n{table(title, rows, against_arrays.PEERS)}")
         print(f"\n{results.get('ceilings', '')}", flush=True)
     failures += [failure for row in results.values() if isinstance(row, Row) for failure in row.failures]
     if failures:

@@ -1,13 +1,16 @@
-"""A program of `tests/programs.py` against plain CuPy, which runs the same source and judges the others, and JAX."""
+"""NumPy programs against plain CuPy, which runs the same source, and JAX."""
 
 from collections.abc import Callable
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 import workbench as wb
 from benchmarks.gpu.contest import OURS, Contest, Row
+from benchmarks.idioms import IDIOMS
+from benchmarks.measuring import ALLOWED_ERROR, relative_error
 from tests.programs import PROGRAMS
 
 FUNCTIONS = {function.__name__: function for function in PROGRAMS}
@@ -15,6 +18,7 @@ PEERS = ("CuPy", "JAX")
 
 
 def prepare(name: str, alone: bool, profile: bool) -> Callable[[], Row]:
+    """One of `tests/programs.py`. CuPy judges the others."""
     import cupy
     import jax
 
@@ -51,4 +55,29 @@ def prepare(name: str, alone: bool, profile: bool) -> Callable[[], Row]:
         contest.enter(OURS, call, float(np.max(errors)), allowed)
         if profile:
             contest.profile(ws, tuple(sample))
+    return contest.run
+
+
+def prepare_idiom(name: str, alone: bool, profile: bool) -> Callable[[], Row]:
+    """One of `benchmarks.idioms`, which nothing was tuned for. NumPy judges it."""
+    import cupy
+
+    (function, make), contest = IDIOMS[name], Contest(name)
+    given = make()
+    arrays, expected = [cupy.asarray(array) for array in given], np.float64(function(*given))
+
+    def enter(runtime: str, program: Callable[..., Any]) -> None:
+        error = relative_error(np.float64(cupy.asnumpy(program(*arrays))), expected)
+        contest.enter(runtime, partial(program, *arrays), error, ALLOWED_ERROR)
+
+    if not alone:
+        with contest.attempt("CuPy"):
+            enter("CuPy", FunctionType(function.__code__, function.__globals__ | {"np": cupy}))
+    with contest.attempt(OURS):
+        with contest.compiling(OURS):
+            ws = wb.trace(function, *given)
+            ws.optimize("gpu")
+            enter(OURS, ws.compile("gpu"))
+        if profile:
+            contest.profile(ws, tuple(given))
     return contest.run

@@ -54,7 +54,7 @@ template <Kind kind> INLINE u32 pair(f32 low, f32 high) {
 INLINE f32 power_of_two(f32 exponent) { return exponent < -126 ? 0 : exp2f(exponent); }
 
 template <i32 bytes> INLINE void start_copy(char *to, const void *from, bool valid) {
-    static_assert(bytes == 4 || bytes == 16);
+    static_assert(bytes == 4 || bytes == 8 || bytes == 16);
     emulator::start_copy(to, from, bytes, valid);
 }
 template <i32 pending> INLINE void await_copies() {
@@ -68,6 +68,7 @@ template <bool transposed> INLINE void load_matrices(u32 (&words)[4], const char
 template <Kind kind> INLINE void warp_multiply(f32 *sums, const u32 (&a)[4], u32 b0, u32 b1) {
     emulator::warp_multiply({kind, sums, a, {b0, b1}, 0, 0, 8, false, true});
 }
+INLINE void warp_multiply(f64 *sums, f64 upper, f64 lower, f64 b) { emulator::multiply_doubles(sums, upper, lower, b); }
 
 #if CAPABILITY == 90
 #define WARPGROUPS

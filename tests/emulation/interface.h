@@ -12,7 +12,7 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 
 namespace gpu {
-enum Kind { tf32, float16, bfloat16 };
+enum Kind { tf32, float16, bfloat16, float64 };
 }
 
 namespace emulator {
@@ -49,6 +49,7 @@ void await_copies(i32 pending);
 [[gnu::const]] u16 rounded(gpu::Kind kind, f32 value);
 void load_matrices(u32 *words, const char *row, bool transposed);
 void warp_multiply(const Product &product);
+void multiply_doubles(f64 *sums, f64 upper, f64 lower, f64 b);
 void warpgroup_multiply(const Product &product);
 void publish_tiles();
 void publish_registers();

@@ -100,6 +100,18 @@ void warp_multiply(const Product &share) {
     }, &share);
 }
 
+void multiply_doubles(f64 *sums, f64 upper, f64 lower, f64 b) {
+    const struct Share { f64 *sums, a[2], b; } share = {sums, {upper, lower}, b};
+    together([](Thread *lanes) {
+        check_whole(lanes);
+        const auto of = [&](i32 lane) { return (const Share *)lanes[lane].operands; };
+        for (i32 lane = 0; lane < 32; lane++)
+            for (i32 sum = 0; sum < 4; sum++)
+                for (i32 k = 0, row = lane / 4, column = lane % 4 * 2 + sum % 2; k < 4; k++)
+                    of(lane)->sums[sum] += of(4 * row + k)->a[sum / 2] * of(4 * column + k)->b;
+    }, &share);
+}
+
 /* A matrix descriptor. Its fields count 16 bytes. */
 struct Tile {
     u64 start : 14, : 2, leading : 14, : 2, stride : 14, : 3, base_offset : 3, : 10, swizzle : 2;

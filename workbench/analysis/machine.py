@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from workbench.analysis.gpu.patterns import product_format
+from workbench.analysis.gpu.patterns import tensor_passes
 from workbench.errors import InputError
 from workbench.ir import Kernel, Sizes, Symbol
 from workbench.ir.graph import close_match
@@ -94,10 +94,8 @@ class Gpu(Machine):
         return self.core_cache_bytes
 
     def peak_for(self, kernel: Kernel) -> float:
-        """A split float32 product takes the tensor cores four times as long as a 16-bit one."""
-        if (kind := product_format(kernel)) is None:
-            return self.flops_per_second
-        return self.tensor_flops_per_second / (4 if kind == "tf32" else 1)
+        passes = tensor_passes(kernel)
+        return self.tensor_flops_per_second / passes if passes else self.flops_per_second
 
     @property
     def caches(self) -> tuple[Cache, ...]:

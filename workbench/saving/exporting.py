@@ -12,7 +12,15 @@ from workbench.history import Version
 from workbench.ir import ROW_MAJOR, Graph
 from workbench.ir.integers import evaluate
 from workbench.saving.recipes import replay
-from workbench.transforms import FoldConstantSums, JoinTaps, Keeps, StackProducts, Transform, Winograd
+from workbench.transforms import (
+    FoldConstantSums,
+    JoinTaps,
+    Keeps,
+    SplitSerialStages,
+    StackProducts,
+    Transform,
+    Winograd,
+)
 from workbench.transforms.base import all_ours
 from workbench.tuning.optimizing import Step
 from workbench.units import counted, format_bytes
@@ -52,7 +60,7 @@ def _regroups_for_a_target(step: object) -> bool:
         return _regroups_for_a_target((type(step), *vars(step).values()))
     if isinstance(step, tuple):
         return any(map(_regroups_for_a_target, step))
-    return any(step is kind for kind in (FoldConstantSums, JoinTaps, StackProducts, Winograd))
+    return any(step is kind for kind in (FoldConstantSums, JoinTaps, SplitSerialStages, StackProducts, Winograd))
 
 
 def _is_left_out(step: Transform) -> bool:

@@ -34,6 +34,7 @@ from workbench.transforms.precision import LowerPrecision, MixPrecisions
 from workbench.transforms.recognize import RecognizeGelu, RecognizeNorm
 from workbench.transforms.repeats import EveryRepeat
 from workbench.transforms.scheduling import SetSchedule
+from workbench.transforms.serial import SplitSerialStages
 from workbench.transforms.sharing import FuseShared, FuseSiblings, Recompute
 from workbench.transforms.simplification import FoldPadding, Simplify
 from workbench.transforms.slicing import ComputeUsedSlices
@@ -106,6 +107,7 @@ __all__ = [
     "Simplify",
     "Specialize",
     "SplitReduction",
+    "SplitSerialStages",
     "StackProducts",
     "Teams",
     "Tile",

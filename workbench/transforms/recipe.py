@@ -26,6 +26,7 @@ from workbench.transforms.packing import PackRows, PackWeights
 from workbench.transforms.panels import PackInKernel
 from workbench.transforms.recognize import RecognizeGelu, RecognizeNorm
 from workbench.transforms.scheduling import SetSchedule
+from workbench.transforms.serial import SplitSerialStages
 from workbench.transforms.sharing import FuseShared, Recompute
 from workbench.transforms.simplification import FoldPadding, Simplify
 from workbench.transforms.slicing import ComputeUsedSlices
@@ -63,7 +64,7 @@ RECIPES: dict[str, tuple[Transform, ...]] = {
         *ANY_TARGET,
         *_everywhere(StackProducts, AbsorbView, PackWeights),
         PropagateLayouts(),
-        *_everywhere(SplitReduction, MapThreads),
+        *_everywhere(SplitReduction, SplitSerialStages, MapThreads),
     ),
     "reference": ANY_TARGET,
 }

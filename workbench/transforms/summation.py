@@ -7,7 +7,7 @@ from typing import Self
 from workbench.analysis.addressing import address, stride
 from workbench.analysis.cost import node_cost
 from workbench.analysis.machine import Gpu
-from workbench.analysis.products import read_count
+from workbench.analysis.products import multiplies_matrices, read_count
 from workbench.errors import NotApplicable
 from workbench.ir import Axis, Buffer, Node, Scalar, Stage
 from workbench.ir.builder import merged_origins
@@ -24,6 +24,7 @@ _ROWS_A_CHUNK = 16  # few enough for the prefetcher and the TLB to follow, and e
 _ROWS_READ_TWICE, _ROWS_IN_CACHE = 64, 8  # a chunk that two products share, and a group within it
 _MOST_TURNS = 32
 _STEPS_A_CHUNK = 1 << 14
+_RESULTS_A_TILE, _STEPS_A_TILE = 256, 1 << 12  # on a GPU, for each block of a cluster
 _PAGE_BYTES = 4096
 
 
@@ -62,9 +63,10 @@ class SplitReduction(Transform):
             evaluate(product(axis.extent for axis in axes), graph.sizes) for axes in ([first], others, kernel.axes)
         )
         wanted = 0
-        if isinstance(graph.machine, Gpu):  # a block is the most that shares one result
-            few = results < graph.machine.cores and length * inner >= 4 * _STEPS_A_CHUNK
-            wanted = _STEPS_A_CHUNK // max(inner, 1) + 1 if few else 0
+        if isinstance(graph.machine, Gpu):  # a block is the most that shares one result, or one tile of them
+            together, steps = (_RESULTS_A_TILE, _STEPS_A_TILE) if multiplies_matrices(kernel) else (1, _STEPS_A_CHUNK)
+            few = results < together * graph.machine.cores and length * inner >= 4 * _STEPS_A_CHUNK
+            wanted = -(-steps // max(inner, 1)) if few else 0
         elif results < 4 * graph.machine.cores and length * inner >= 16 * _STEPS_A_CHUNK:
             wanted = _STEPS_A_CHUNK // max(inner, 1) + 1
         elif rows := cls.rows_of_a_tall_operand(graph, node, reduction):
@@ -75,7 +77,8 @@ class SplitReduction(Transform):
             wanted = _ROWS_READ_TWICE if shared else _ROWS_A_CHUNK
         if not wanted or length < 4 * wanted:
             return []
-        return [cls(node.name, _near_divisor(length, wanted) if isinstance(first.extent, int) else max(wanted, 2))]
+        is_fixed = isinstance(first.extent, int) and not isinstance(graph.machine, Gpu)  # whose packs need even chunks
+        return [cls(node.name, _near_divisor(length, wanted) if is_fixed else max(wanted, 2))]
 
     @staticmethod
     def rows_of_a_tall_operand(graph: Draft, node: Node, reduction: Scalar) -> int:

@@ -82,6 +82,8 @@ def test_correct_kernels_run(body, expected):
         (f"{COPY} await_copies<1>(); y[i] = tile[t];", "has not been awaited"),
         (f"{FILL} sync_block(); {PRODUCT} await_products(sums);", "no publish_tiles"),
         (f"{FILL} publish_tiles(); sync_block(); {PRODUCT} sync_block(); {FILL} await_products(sums);", "shared byte"),
+        (f"{FILL} publish_tiles(); sync_block(); {PRODUCT} await_products<1>(sums);", "has not awaited"),
+        ("prefetch((const char *)x, 2048);", "outside device memory"),
         (f"{STORE} {MEET}", "may not have started"),
         (f"{MEET} {STORE} y[i] = tile[t]; {MEET}", "a race"),
         ("y[i] = 0; follow_previous_kernel();", "before follow_previous_kernel"),

@@ -10,7 +10,7 @@ from support import assert_same, build, normal, onnx_model, relative_error, run_
 from workbench.ops import ArgReduce, Norm, Scan, Softmax, Sort, Tensor, concat
 from workbench.ops.control import Trip, branch, loop
 from workbench.ops.scatter import ScatterElements
-from workbench.transforms import MapThreads, Teams
+from workbench.transforms import MapThreads, SplitSerialStages, Teams
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -154,6 +154,24 @@ def test_sort_is_stable_like_numpys(gpu, length, count, descending, teams):
     ws = build(sort, x=[length, 3], machine=gpu.machine)
     found = (mapped(ws, teams) if teams else optimized(ws))({"x": x})
     assert_same(found, {"y0": np.take_along_axis(x, order, 0), "y1": order}, 0, 0)
+
+
+def scattered(x, places):
+    result = np.zeros_like(x)
+    result[places] = x
+    return result
+
+
+@pytest.mark.parametrize(
+    "function", [np.cumsum, np.argmax, np.sort, pytest.param(scattered, marks=pytest.mark.sanitize)]
+)
+def test_the_whole_gpu_shares_one_long_row(gpu, function):
+    rng = np.random.default_rng(0)
+    arrays = [rng.integers(-99, 99, 1500).astype(np.int8), rng.integers(0, 1500, 1500)][: 1 + (function is scattered)]
+    ws = wb.trace(lambda *operands: function(*operands), *arrays, machine=gpu.machine)
+    ws.optimize("gpu", skip=["SplitSerialStages", "MapThreads"])
+    ws.apply(SplitSerialStages(list(ws.graph.nodes)[-1], 4))
+    np.testing.assert_array_equal(mapped(ws, Teams(64, 1, blocks=3))(*arrays), function(*arrays))
 
 
 @pytest.mark.parametrize(

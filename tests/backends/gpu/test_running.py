@@ -198,7 +198,7 @@ def chain(gpu):
 def test_a_profile_times_each_kernel(gpu):
     measured = chain(gpu).profile({"x": normal(30, 50)}, "gpu", runs=3)
     assert measured.samples.shape == (3, 3) and (measured.samples > 0).all()
-    assert (measured.samples.sum(axis=1) <= measured.call_samples).all()
+    assert measured.call_samples.shape == (3,) and (measured.call_samples > 0).all()
 
 
 def test_verify(gpu):

@@ -13,8 +13,9 @@ from workbench.transforms import HalvePrecision
 pytestmark = [on_every_generation, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 # One rounding to TF32 or float16 would give 3e-4, so float32's bound shows that the operands were split.
-ERRORS = {np.float32: 2e-6, np.float16: 1e-3}
+ERRORS = {np.float32: 2e-6, np.float16: 1e-3, np.float64: 1e-14}
 in_each_type = pytest.mark.parametrize("dtype", ERRORS)
+in_each_type_of_attention = pytest.mark.parametrize("dtype", [np.float32, np.float16])
 
 
 def wide(array):
@@ -23,7 +24,7 @@ def wide(array):
 
 def on_tensor_cores(ws, **options):
     program = optimized(ws, **options)
-    assert "multiply<" in program.source
+    assert "gpu::Tile<" in program.source
     return program
 
 
@@ -96,10 +97,13 @@ def test_infinities_and_nan_reach_only_their_own_results(gpu, dtype, constant):
         assert_close(row, exact, ERRORS[dtype])
 
 
-def test_float64_products_keep_their_accuracy(gpu):
-    x, w = normal(70, 90, dtype=np.float64), normal(90, 33, dtype=np.float64)
-    program = optimized(build(lambda x, w: x @ w, x=(np.float64, x.shape), w=w, machine=gpu.machine))
-    assert_close(program({"x": x})["y"], x @ w, 1e-14)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_tall_product_runs_in_chunks_though_the_last_is_short(gpu, dtype):
+    inputs = {"a": (dtype, ["n", 20]), "b": (dtype, ["n", 30]), "sizes": {"n": 500_000}}
+    ws = build(lambda a, b: a.transpose([1, 0]) @ b, **inputs, machine=gpu.machine)
+    program, a, b = on_tensor_cores(ws), normal(4201, 20, dtype=dtype), normal(4201, 30, dtype=dtype, seed=1)
+    assert len(ws.graph.nodes) == 2
+    assert_close(program({"a": a, "b": b})["y"], wide(a).T @ wide(b), ERRORS[dtype])
 
 
 @pytest.mark.parametrize(
@@ -150,7 +154,7 @@ def exact_attention(feed, mask=0.0):
     return softmax(wide(feed["q"]) @ wide(feed["k"]).swapaxes(2, 3) * 0.25 + mask, -1) @ wide(feed["v"])
 
 
-@in_each_type
+@in_each_type_of_attention
 @pytest.mark.parametrize("depth", [pytest.param(32, marks=pytest.mark.sanitize), 64, 24])
 def test_attention_at_any_length(gpu, dtype, depth):
     program = attention(gpu, dtype, depth, lambda scores: scores)
@@ -159,7 +163,7 @@ def test_attention_at_any_length(gpu, dtype, depth):
         assert_close(program(feed)["y"], exact_attention(feed), 2 * ERRORS[dtype])
 
 
-@in_each_type
+@in_each_type_of_attention
 def test_attention_with_rows_that_are_partly_or_fully_masked(gpu, dtype):
     program = attention(gpu, dtype, 32, lambda scores, mask: scores + mask, mask=(dtype, ["queries", "keys"]))
     feed, mask = operands(1, 19, 150, 32, dtype), np.zeros((19, 150), dtype)

@@ -9,13 +9,17 @@ from workbench.analysis.gpu.access import collapsed
 from workbench.analysis.products import products
 from workbench.ir import ROW_MAJOR, Axis, Buffer, DType, Int, Kernel, Layout, Scalar, Sizes, Stage, Store
 from workbench.ir.integers import axes_of, evaluate
-from workbench.ir.scalar import TRUE, apply, index_calls, reduce, rewrite, select, walk
-from workbench.ir.simplify import substitute
-from workbench.ir.types import FLOAT32
+from workbench.ir.scalar import TRUE, apply, const, index_calls, loads, reduce, rewrite, select, walk
+from workbench.ir.simplify import simplify, substitute
+from workbench.ir.types import FLOAT32, FLOAT64
 
-TOTAL = Scalar("variable", FLOAT32, data="total")  # in an epilogue, the finished sum
 RAW_SCORE = Scalar("variable", FLOAT32, data="product")
 _WIDEST_HEAD = 128
+
+
+def total_of(dtype: DType) -> Scalar:
+    """In an epilogue, the finished sum."""
+    return Scalar("variable", dtype, data="total")
 
 
 def is_half(dtype: DType) -> bool:
@@ -37,7 +41,16 @@ class TiledKernel:
     @property
     def per_panel(self) -> int:
         """The elements in a row of a tile."""
-        return 32 if self.kind == "tf32" else 64
+        return 128 // self.operands[0].dtype.itemsize
+
+    @property
+    def sum_type(self) -> DType:
+        return FLOAT64 if self.kind == "float64" else FLOAT32
+
+    @property
+    def passes(self) -> int:
+        """How many times as long as a 16-bit product the tensor cores take."""
+        return {"tf32": 4, "float64": 16}.get(self.kind, 1)
 
     @property
     def batches(self) -> Int:
@@ -74,14 +87,19 @@ def _narrowed(factor: Scalar) -> Scalar:
 
 
 def _in_one_format(factors: Sequence[Scalar]) -> tuple[str, list[Scalar]]:
-    narrow = list(map(_narrowed, factors))
+    narrow = list(factors if factors[0].dtype == FLOAT64 else map(_narrowed, factors))
     dtypes = {each.dtype for each in narrow}
     return (narrow[0].dtype.name, narrow) if len(dtypes) == 1 and FLOAT32 not in dtypes else ("tf32", list(factors))
 
 
 def _factors(node: Scalar) -> tuple[Scalar, ...]:
-    is_product = node.op == "reduce" and node.data[0] == "add" and node.dtype == FLOAT32 and node.args[0].op == "mul"
-    return node.args[0].args if is_product else ()
+    """Of a sum of products. A term that counts only under a condition, as in a short last chunk, has zeros there."""
+    if node.op != "reduce" or node.data[0] != "add" or node.dtype not in (FLOAT32, FLOAT64):
+        return ()
+    (term,), condition = node.args, TRUE
+    if term.op == "select" and term.args[2] is const(0, term.dtype) and not loads(term.args[0]):
+        condition, term, _ = term.args
+    return tuple(simplify(select(condition, factor, 0)) for factor in term.args) if term.op == "mul" else ()
 
 
 def _is_plain(*values: Scalar) -> bool:
@@ -131,7 +149,7 @@ def _matrix_product(kernel: Kernel, layouts: tuple[Layout, ...]) -> MatrixProduc
     if not (isinstance(rows, Axis) and isinstance(columns, Axis) and isinstance(depth, Axis)):
         return None
     kind, operands = _in_one_format([substitute(factor, digits) for factor in (left, right)])
-    epilogue = stage.map(lambda root: substitute(_replaced(root, total, TOTAL), digits))
+    epilogue = stage.map(lambda root: substitute(_replaced(root, total, total_of(total.dtype)), digits))
     return MatrixProduct(batch, rows, columns, depth, kind, tuple(operands), epilogue)
 
 
@@ -184,14 +202,14 @@ def _attention(kernel: Kernel, layouts: tuple[Layout, ...]) -> FusedAttention | 
     if last is None or len(last.axes) != 1 or len(last.outermost_reductions) != 1:
         return None
     (mixed,), (column,) = last.outermost_reductions, last.axes
-    if not _factors(mixed) or len(mixed.bound_axes) != 1:
+    if not _factors(mixed) or mixed.dtype != FLOAT32 or len(mixed.bound_axes) != 1:
         return None
     (weight, values), (key,) = _factors(mixed), mixed.bound_axes
     if column in weight.axes or (softmax := _softmax_of(weight, key)) is None:
         return None
     score, without_nan = softmax
     raw, *others = [node for node in walk([score]) if node.bound_axes] or [score]
-    if others or not _factors(raw) or len(raw.bound_axes) != 1:
+    if others or not _factors(raw) or raw.dtype != FLOAT32 or len(raw.bound_axes) != 1:
         return None
     (queries, keys), (depth,), order = _factors(raw), raw.bound_axes, in_memory_order(kernel, layouts)
     narrow = all(isinstance(axis.extent, int) and 0 < axis.extent <= _WIDEST_HEAD for axis in (depth, column))
@@ -203,19 +221,18 @@ def _attention(kernel: Kernel, layouts: tuple[Layout, ...]) -> FusedAttention | 
         return None
     kind, (*operands, _) = _in_one_format([queries, keys, values, weight])
     operands = [substitute(each, digits) for each in (*operands, _replaced(score, raw, RAW_SCORE))]
-    epilogue = last.map(lambda root: substitute(_replaced(root, mixed, TOTAL), digits))
+    epilogue = last.map(lambda root: substitute(_replaced(root, mixed, total_of(FLOAT32)), digits))
     return FusedAttention(batch, rows, column, depth, kind, tuple(operands), epilogue, key, without_nan)
 
 
 @lru_cache(maxsize=1 << 12)
 def tiled_form(kernel: Kernel, layouts: tuple[Layout, ...]) -> TiledKernel | None:
-    count = len(products(kernel))
     if len(kernel.stages) == 1:
-        return _matrix_product(kernel, layouts) if count == 1 else None
-    return _attention(kernel, layouts) if count == 2 else None
+        return _matrix_product(kernel, layouts) if len(kernel.stages[0].reductions) == 1 else None
+    return _attention(kernel, layouts) if len(products(kernel)) == 2 else None
 
 
-def product_format(kernel: Kernel) -> str | None:
-    """That in which the tensor cores could run the kernel's products."""
+def tensor_passes(kernel: Kernel) -> int | None:
+    """`TiledKernel.passes`, if the tensor cores could run the kernel's products."""
     found = tiled_form(kernel, (ROW_MAJOR,) * len(kernel.inputs + kernel.outputs))
-    return found.kind if found else None
+    return found.passes if found else None

@@ -27,7 +27,7 @@ def mapping_for(kernel: Kernel, layouts: tuple[Layout, ...], setting: Setting) -
     """The kernel's own, unless that was chosen for another GPU or other layouts and cannot run here."""
     if kernel.mapping and not mapping_fault(kernel, layouts, kernel.mapping, gpu_of(setting)):
         return kernel.mapping
-    return _plan(kernel, layouts, setting)
+    return Teams() if kernel.is_opaque else candidates(kernel, layouts, setting)[0]
 
 
 def mapping_seconds(kernel: Kernel, layouts: tuple[Layout, ...], mapping: Teams | Tiles, setting: Setting) -> float:
@@ -75,7 +75,8 @@ def _teamings(kernel: Kernel, machine: Gpu) -> Iterator[Teams]:
             yield Teams(size, max(8, 256 // size), vector, True)
 
 
-def candidates(kernel: Kernel, layouts: tuple[Layout, ...], setting: Setting) -> list[Teams | Tiles]:
+@lru_cache(maxsize=1 << 10)
+def candidates(kernel: Kernel, layouts: tuple[Layout, ...], setting: Setting) -> tuple[Teams | Tiles, ...]:
     """The mappings that can run, the one predicted to be fastest first."""
     found, options = tiled_form(kernel, layouts), list[Teams | Tiles]()
     if found:
@@ -83,9 +84,4 @@ def candidates(kernel: Kernel, layouts: tuple[Layout, ...], setting: Setting) ->
         options += [each for each in tilings if not mapping_fault(kernel, layouts, each, gpu_of(setting))]
     if not found or not options or min(found.extents(setting.sizes)[1:]) < _WORTH_TILING:
         options += _teamings(kernel, gpu_of(setting))
-    return sorted(options, key=lambda mapping: mapping_seconds(kernel, layouts, mapping, setting))
-
-
-@lru_cache(maxsize=1 << 12)
-def _plan(kernel: Kernel, layouts: tuple[Layout, ...], setting: Setting) -> Teams | Tiles:
-    return Teams() if kernel.is_opaque else candidates(kernel, layouts, setting)[0]
+    return tuple(sorted(options, key=lambda mapping: mapping_seconds(kernel, layouts, mapping, setting)))

@@ -50,7 +50,7 @@ def tile_bytes(found: TiledKernel, tiles: Tiles) -> int:
         rows = tiles.rows * panels + slot * (tiles.stages + 2 * split)
     else:
         width, rows = tiles.columns, (tiles.rows + tiles.columns) * tiles.stages + 2 * split * tiles.columns
-    return max(rows * PANEL_BYTES, 4 * tiles.rows * (width + 8))
+    return max(rows * PANEL_BYTES, found.sum_type.itemsize * tiles.rows * (width + 8))
 
 
 def tile_registers(found: TiledKernel, tiles: Tiles) -> int:
@@ -58,7 +58,7 @@ def tile_registers(found: TiledKernel, tiles: Tiles) -> int:
     split = found.kind == "tf32"
     if isinstance(found, FusedAttention):
         return padded_width(found) + tiles.columns + (100 if split else 40)
-    return tiles.columns + 90 if split else tiles.columns // 2 + 56
+    return tiles.columns + 90 if split else tiles.columns * found.sum_type.itemsize // 8 + 56
 
 
 def resident_blocks(found: TiledKernel, tiles: Tiles, machine: Gpu) -> int:
@@ -72,9 +72,9 @@ def mapping_fault(kernel: Kernel, layouts: tuple[Layout, ...], mapping: Teams | 
     if isinstance(mapping, Teams):
         return None
     if (found := tiled_form(kernel, layouts)) is None:
-        return "tiles are for one product of matrices, or for attention, in float32 or a 16-bit float"
-    if mapping.split > 1 and (machine.capability < 90 or isinstance(found, FusedAttention)):
-        return "only a plain product can be split, and only on a GPU with clusters (compute capability 9.0)"
+        return "tiles are for one product of floating-point matrices, or for attention in float32 or a 16-bit float"
+    if mapping.split > 1 and (machine.capability < 90 or isinstance(found, FusedAttention) or found.kind == "float64"):
+        return "only a plain product below float64 can be split, and only on a GPU with clusters (capability 9.0)"
     if (needed := tile_bytes(found, mapping)) > machine.block_memory_bytes:
         available = format_bytes(machine.block_memory_bytes)
         return f"these tiles need {format_bytes(needed)} of shared memory, and the {machine.name} has {available}"

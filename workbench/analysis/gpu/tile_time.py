@@ -25,6 +25,10 @@ WEIGHTS = {
         (1.1, 0.6, 0.6, 0, 20, 0, 0, 0, 1, 0.1, 1, 250, 100, 0, 0.05, 6, 0.1),
         (1.0, 0.6, 0.6, 0, 250, 300, 100, 0, 3, 0.1, 1.5, 1500, 600, 40, 0.2, 6, 0.3),
     ),
+    "float64 product": (
+        (1.2, 0.6, 0.6, 0, 20, 0, 0, 0, 1, 0.1, 2, 250, 0, 0, 0.05, 0, 0.1),
+        (1.2, 0.6, 0.6, 0, 150, 300, 100, 0, 3, 0.1, 3, 1500, 0, 0, 0.2, 0, 0.3),
+    ),
     "16-bit product": (
         (0.8, 1.0, 0, 0, 10, 0, 0, 0, 1, 0.1, 1, 250, 100, 0, 0.05, 6, 0.1),
         (0.8, 1.0, 0, 0, 60, 500, 100, 80, 3, 0.1, 1.5, 1500, 600, 40, 0.2, 6, 0.3),
@@ -41,14 +45,14 @@ WEIGHTS = {
 
 
 def family(found: TiledKernel) -> str:
-    precision = "float32" if found.kind == "tf32" else "16-bit"
+    precision = {"tf32": "float32", "float64": "float64"}.get(found.kind, "16-bit")
     return f"{precision} {'attention' if isinstance(found, FusedAttention) else 'product'}"
 
 
 def tile_work(found: TiledKernel, tiles: Tiles, sizes: Sizes, machine: Gpu) -> np.ndarray:
     """What the weights multiply: for all blocks of the busiest multiprocessor, and for those that run in turn."""
     batches, rows, columns, depth = found.extents(sizes)
-    passes, per_panel = 4 if found.kind == "tf32" else 1, found.per_panel
+    passes, per_panel = found.passes, found.per_panel
     blocks, width, scores = batches * math.ceil(rows / tiles.rows), tiles.columns, 0.0
     if isinstance(found, FusedAttention):
         width, steps = padded_width(found), math.ceil(evaluate(found.keys.extent, sizes) / tiles.columns)

@@ -23,7 +23,7 @@ extern __shared__ __align__(1024) char shared_bytes[];
 
 namespace gpu {
 
-enum Kind { tf32, float16, bfloat16 }; /* of the tensor cores' operands */
+enum Kind { tf32, float16, bfloat16, float64 }; /* of the tensor cores' operands */
 
 INLINE i32 thread() { return threadIdx.x; }
 INLINE i32 block() { return blockIdx.x; }
@@ -77,11 +77,11 @@ INLINE f32 power_of_two(f32 exponent) {
     return value;
 }
 
-/* Copies 4 or 16 bytes into shared memory in the background. Unless `valid`, it reads nothing and writes zeros. */
+/* Copies 4, 8 or 16 bytes into shared memory in the background. Unless `valid`, it reads nothing and writes zeros. */
 template <i32 bytes> INLINE void start_copy(char *to, const void *from, bool valid) {
     const u32 place = shared_address(to), read = valid ? bytes : 0;
-    if (bytes == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(place), "l"(from), "r"(read));
-    else asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(place), "l"(from), "r"(read));
+    if constexpr (bytes == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(place), "l"(from), "r"(read));
+    else asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(place), "l"(from), "r"(read), "n"(bytes));
 }
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 /* Waits for this thread's copies, but for its latest `pending` commits. */
@@ -109,6 +109,18 @@ template <Kind kind> INLINE void warp_multiply(f32 *sums, const u32 (&a)[4], u32
     else if (kind == float16) MULTIPLY("m16n8k16", "f16");
     else MULTIPLY("m16n8k16", "bf16");
 #undef MULTIPLY
+}
+
+/* The same for 16 x 4 and 4 x 8 float64 values. A thread has one from the upper 8 rows and one from the lower. */
+INLINE void warp_multiply(f64 *sums, f64 upper, f64 lower, f64 b) {
+#if __CUDA_ARCH__ >= 900
+    asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+d"(sums[0]), "+d"(sums[1]), "+d"(sums[2]), "+d"(sums[3]) : "d"(upper), "d"(lower), "d"(b));
+#else
+    UNROLL for (i32 half = 0; half < 2; half++)
+        asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+            : "+d"(sums[2 * half]), "+d"(sums[2 * half + 1]) : "d"(half ? lower : upper), "d"(b));
+#endif
 }
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL

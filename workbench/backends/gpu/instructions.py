@@ -25,6 +25,8 @@ template <> INLINE void gpu::warpgroup_multiply<gpu::{kind}, {columns}, {str(tra
 
 def forms_for(kind: str, columns: int, *, in_registers: bool) -> list[str]:
     """All that one product needs. A 16-bit one whose left operand is in registers has a transposed right one."""
+    if kind == "float64":  # which only warps multiply
+        return []
     if kind == "tf32":
         return [warpgroup_multiply(each, columns, in_registers=True) for each in ("tf32", "bfloat16")]
     width = min(columns, 64) if in_registers else columns

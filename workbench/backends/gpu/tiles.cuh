@@ -1,6 +1,7 @@
 /* Tiles in shared memory, and their products on the tensor cores.
 
-   A tile is panels of rows of 128 bytes, which are 8 chunks of 4 words. A word is one float32 or two 16-bit floats.
+   A tile is panels of rows of 128 bytes, which are 8 chunks of 4 words. A word is one float32 or two 16-bit floats,
+   and a chunk can also be two float64.
    Each warp holds 16 rows of sums, and each thread of it two of those rows, at 2 of every 8 columns.
 
    A float32 product is split. With a = a_hi + a_lo, where a_hi has the 11 bits of TF32,
@@ -127,16 +128,34 @@ INLINE void multiply_tiles(f32 (&sums)[columns / 2], const char *left, const cha
     }
 }
 
+/* A sum may take its terms in any order, so a thread uses both values of each chunk that it loads. */
+template <i32 columns> INLINE void multiply_doubles(f64 (&sums)[columns / 2], const char *left, const char *right) {
+    UNROLL for (i32 half = 0; half < 2; half++) {
+        const auto pair_of = [&](const char *tile, u32 row) INLINED {
+            return load<2>((const f64 *)(tile + swizzled(row, lane() % 4 * 2 + half)));
+        };
+        const auto upper = pair_of(left, own_row(0)), lower = pair_of(left, own_row(1));
+        UNROLL for (i32 group = 0; group < columns / 8; group++) {
+            const auto other = pair_of(right, 8 * group + lane() / 4);
+            UNROLL for (i32 each = 0; each < 2; each++)
+                warp_multiply(sums + 4 * group, upper.at[each], lower.at[each], other.at[each]);
+        }
+    }
+}
+
+template <Kind kind> struct Summed { typedef f32 Type; };
+template <> struct Summed<float64> { typedef f64 Type; };
+
 /* Leaves the sums at the start of shared memory, in rows of `columns` + 8, for the epilogue to read in any order.
    Each block of a cluster gets its share of the rows, from all `split` blocks in turn. */
-template <i32 rows, i32 columns, i32 split> INLINE void park(const f32 (&sums)[columns / 2]) {
+template <i32 rows, i32 columns, i32 split, class Sum> INLINE void park(const Sum (&sums)[columns / 2]) {
     constexpr u32 share = rows / split;
     if constexpr (split > 1) arrive_in_cluster(), await_cluster();
     UNROLL for (i32 each = 0; each < columns / 2; each += 2) {
         const u32 row = own_row(each / 2 % 2);
-        f32 *const place = (f32 *)shared() + ((u32)block() % split * share + row % share) * (columns + 8) + own_column(each);
+        Sum *const place = (Sum *)shared() + ((u32)block() % split * share + row % share) * (columns + 8) + own_column(each);
         if constexpr (split > 1) store_in_block(row / share, place, sums[each], sums[each + 1]);
-        else store(place, Pack<f32, 2>{{sums[each], sums[each + 1]}});
+        else store(place, Pack<Sum, 2>{{sums[each], sums[each + 1]}});
     }
     if constexpr (split > 1) arrive_in_cluster(), await_cluster();
     else sync_block();
@@ -148,7 +167,7 @@ template <Kind kind, class Left, class Right, i32 stages, i32 split, bool consta
           class FetchLeft, class FetchRight>
 INLINE void product(idx all_steps, FetchLeft fetch_left, FetchRight fetch_right) {
     /* Given a stage to spare, a step's products run on past the barrier, and the tensor cores never pause. */
-    constexpr i32 lag = has_warpgroups && kind != tf32 && stages > 3, ahead = stages - 1 - lag;
+    constexpr i32 lag = has_warpgroups && (kind == float16 || kind == bfloat16) && stages > 3, ahead = stages - 1 - lag;
     constexpr i32 columns = Right::rows, slot_bytes = Left::bytes + Right::bytes;
     /* The fence may wait for all of a thread's copies, so the newest start after it. */
     constexpr bool fetch_last = ahead > 1;
@@ -175,25 +194,26 @@ INLINE void product(idx all_steps, FetchLeft fetch_left, FetchRight fetch_right)
     publish_tiles();
     sync_block();
 
-    f32 sums[columns / 2] = {}, recent[columns / 2] = {};
+    typename Summed<kind>::Type sums[columns / 2] = {}, recent[columns / 2] = {};
     i32 slot = 0, freed = ahead * slot_bytes;
     ROLLED for (idx step = 0; step < steps; step++) {
         const i32 odd = step & 1, next = after(slot);
-        multiply_tiles<kind, Left::rows, columns, 4>(recent, lefts + slot, rights + slot, corrections + odd * Right::bytes,
-                                                     kind != tf32 || odd);
+        if constexpr (kind == float64) multiply_doubles<columns>(recent, lefts + slot, rights + slot);
+        else multiply_tiles<kind, Left::rows, columns, 4>(recent, lefts + slot, rights + slot,
+                                                          corrections + odd * Right::bytes, kind != tf32 || odd);
         if (!fetch_last) fetch(step + ahead, freed);
         await_copies<ahead - 1 - fetch_last>();
         if (kind == tf32 && step + 1 < steps) Right::correct(rights + next, corrections + (1 - odd) * Right::bytes);
-        publish_tiles();
+        if (kind != float64) publish_tiles();
         if (fetch_last) fetch(step + ahead, freed);
-        await_products<lag>(recent);
+        if constexpr (kind != float64) await_products<lag>(recent);
         /* The tensor cores round a sum toward zero, so float32 sums stay there for two steps only. */
         if (kind == tf32 && (odd || step + 1 == steps))
             UNROLL for (i32 each = 0; each < columns / 2; each++) sums[each] += recent[each];
         sync_block();
         freed = after(freed), slot = next;
     }
-    if (lag) await_products(recent), sync_block();
+    if constexpr (lag) await_products(recent), sync_block();
     if constexpr (kind == tf32) park<Left::rows, columns, split>(sums);
     else park<Left::rows, columns, split>(recent);
 }

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from workbench.analysis.addressing import digits_of
 from workbench.analysis.gpu.access import is_pack, reads_along
-from workbench.analysis.gpu.patterns import RAW_SCORE, TOTAL, FusedAttention, MatrixProduct, TiledKernel
+from workbench.analysis.gpu.patterns import RAW_SCORE, FusedAttention, MatrixProduct, TiledKernel, total_of
 from workbench.analysis.gpu.resources import padded_width, resident_blocks, tile_bytes
 from workbench.analysis.machine import Gpu
 from workbench.backends.gpu.function import Function, KernelCode
@@ -16,7 +16,6 @@ from workbench.ir.integers import axes_of, ceil_div, minimum, product, terms_of,
 from workbench.ir.kernel import loop_over
 from workbench.ir.scalar import TRUE, as_scalar, guarded, loads, rewrite, select, walk
 from workbench.ir.simplify import simplify, substitute
-from workbench.ir.types import FLOAT32
 
 _BAND = 8  # row tiles that run together, so that they find each other's columns in the cache
 _TURNS_AT_ONCE = 4
@@ -109,16 +108,17 @@ class TileFunction(Function):
 
     def copies(self, value: Scalar) -> int:
         """How many bytes of `value` one copy can move in the background; 0 if a thread must compute them."""
-        return 0 if value.op != "load" else 16 if is_pack(value, self.lane) else 4 * (value.dtype == FLOAT32)
+        size = value.dtype.itemsize
+        return 0 if value.op != "load" else 16 if is_pack(value, self.lane) else size * (size >= 4)
 
     def copy(self, load: Scalar, target: str, size: int) -> None:
         out, lane = self.out, self.lane
-        with out.loop(lane, lane.extent, unroll=True) if size == 4 else out.block():
+        with out.loop(lane, lane.extent, unroll=True) if size < 16 else out.block():
             if size == 16:
                 out.define(lane, 0)
             source = f"{out.names[load.data]} + ({out.address(load.index[0])})"
             valid = "true" if load.guard is TRUE else out.value(load.guard)
-            self.code.line(f"gpu::start_copy<{size}>({target} + 4 * {out.names[lane]}, {source}, {valid});")
+            self.code.line(f"gpu::start_copy<{size}>({target} + {size} * {out.names[lane]}, {source}, {valid});")
 
     def epilogue(self, width: int, first_column: Int, rank: Int) -> None:
         """Read the parked sums along the rows, a pack at a time, and finish the kernel's own stores with them."""
@@ -127,13 +127,13 @@ class TileFunction(Function):
         vector = max(16 // store.buffer.dtype.itemsize for store in found.epilogue.stores)
         vector = max(size for size in (1, 2, 4, 8) if size <= vector and extent % size == 0)
         lane, pack, row = loop_over("(lane)", vector), Axis("(pack)", width // vector), Axis("(row)", share)
-        sums = Buffer("(sums)", FLOAT32, (tiles.rows * (width + 8),))
+        sums = Buffer("(sums)", found.sum_type, (tiles.rows * (width + 8),))
         parts = [sums[(share * part + row) * (width + 8) + vector * pack + lane] for part in range(tiles.split)]
-        summed = sum(parts[1:], start=parts[0])
+        summed, parked = sum(parts[1:], start=parts[0]), total_of(sums.dtype)
         column = first_column + vector * pack
         stage: Stage = found.epilogue.map(
             lambda root: rewrite(
-                substitute(root, {found.columns: column + lane}), lambda node: summed if node is TOTAL else node
+                substitute(root, {found.columns: column + lane}), lambda node: summed if node is parked else node
             )
         )
         items = share * pack.extent
@@ -153,7 +153,7 @@ class TileFunction(Function):
             with out.when(out.all_below(limits)):
                 yield
 
-        out.names[sums] = out.declare("sums", "f32 *const", "(const f32 *)gpu::shared()")
+        out.names[sums] = out.declare("sums", f"{c_type(sums.dtype)} *const", f"({c_type(sums.dtype)} *)gpu::shared()")
         out.define(thread, "gpu::thread()")
         with out.loop(group, turns // at_once, hint="ROLLED "):
             out.write_in_turns(stage.stores, lane, turn, place)
