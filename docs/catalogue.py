@@ -220,6 +220,13 @@ ws.apply(t.NormaliseLast(list(ws.graph.nodes)[-1]))
 ws = two_heads()
 ws.apply(t.SeparateHeads(list(ws.graph.nodes)[-1]))
 
+ws = parsed(
+    """(float[4, 128, 8] q, float[4, 8, 128] k, float[4, 128, 8] v, float[128, 128] mask) => (float[4, 128, 8] y)
+    { s = MatMul(q, k)  masked = Add(s, mask)  p = Softmax(masked)  y = MatMul(p, v) }"""
+)
+ws.optimize("cpu", skip=[t.SkipMasked, t.SetSchedule])
+ws.apply(t.SkipMasked(list(ws.graph.nodes)[-1]))
+
 ws = parsed("(float[64] x) => (float[64] y) { a = Exp(x)  b = Tanh(a)  y = Sqrt(b) }")
 ws.apply(t.ReuseBuffer("b", "a"))
 

@@ -9,6 +9,7 @@ from workbench.analysis.addressing import addressed, in_memory_order, lane_strid
 from workbench.analysis.cycles import StageTimer, by_locals
 from workbench.analysis.machine import Setting, lanes_for
 from workbench.analysis.products import multiplies_matrices
+from workbench.analysis.stops import in_full
 from workbench.ir import Axis, Buffer, Int, Kernel, Layout, Loop, Nest, Scalar, Schedule, Stage
 from workbench.ir.integers import calls_of, evaluate
 from workbench.ir.scalar import index_calls, loads
@@ -32,13 +33,13 @@ def schedule_for(kernel: Kernel, layouts: tuple[Layout, ...], setting: Setting) 
 def plan(kernel: Kernel, layouts: tuple[Layout, ...], setting: Setting) -> Schedule:
     if kernel.is_opaque:
         return Schedule((), (), threaded=False)
-    planner = Planner(kernel, layouts, setting)
+    planner = Planner(in_full(kernel), layouts, setting)
     return min(planner.candidates(), key=lambda schedule: schedule_cycles(kernel, layouts, schedule, setting))
 
 
 def schedule_cycles(kernel: Kernel, layouts: tuple[Layout, ...], schedule: Schedule, setting: Setting) -> float:
     """Of all cores added up."""
-    stages = addressed(kernel, layouts, tuple(loop.axes for loop in schedule.loops))
+    stages = addressed(in_full(kernel), layouts, tuple(loop.axes for loop in schedule.loops))
     outer = [loop_axis(kernel, loop) for loop in schedule.loops]
     lanes = lanes_for(kernel, setting.machine.vector_bytes)
     return sum(

@@ -28,6 +28,7 @@ from workbench.transforms.layout import ChangeLayout, PropagateLayouts
 from workbench.transforms.lifting import LiftEinsum
 from workbench.transforms.loops import Collapse, Interchange, Parallelize, Tile, Unroll, Vectorize
 from workbench.transforms.mapping import MapThreads
+from workbench.transforms.masks import SkipMasked
 from workbench.transforms.packing import PackRows, PackWeights
 from workbench.transforms.panels import PackInKernel
 from workbench.transforms.precision import LowerPrecision, MixPrecisions
@@ -105,6 +106,7 @@ __all__ = [
     "ShareChunks",
     "ShrinkBroadcast",
     "Simplify",
+    "SkipMasked",
     "Specialize",
     "SplitReduction",
     "SplitSerialStages",

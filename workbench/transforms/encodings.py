@@ -93,6 +93,11 @@ class Encoded:
     per_block: tuple[Scalar, ...]
 
 
+def magnitude_bits(value: Scalar) -> Scalar:
+    """Magnitudes order as their bits do, with NaN above infinity, and an integer maximum is one instruction."""
+    return abs(value).bitcast(np.dtype(f"i{value.dtype.itemsize}"))
+
+
 def encode(
     cut: Cut,
     element: Callable[[Int, Scalar], Scalar],
@@ -110,8 +115,7 @@ def encode(
     if not encoding.largest:
         return Encoded(packed(value.cast(named_type("bfloat16")).bitcast(np.dtype(np.uint16)).cast(INT32)), ())
 
-    # Magnitudes order as their bits do, with NaN above infinity, and an integer maximum is one instruction.
-    peak = stages.keep("peak_bits", reduce("max", [place], abs(value).bitcast(INT32)), over).bitcast(FLOAT32)
+    peak = stages.keep("peak_bits", reduce("max", [place], magnitude_bits(value)), over).bitcast(FLOAT32)
     peak = apply("max", peak, _LEAST_PEAK)
     inverse = stages.keep("inverse_peak", 1.0 / peak, over)
     # Beside an infinity everything else becomes 0, and the infinity lives on in the scale.

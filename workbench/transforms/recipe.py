@@ -22,6 +22,7 @@ from workbench.transforms.fusion import AbsorbView, FuseElementwise, FuseEpilogu
 from workbench.transforms.integer_products import NarrowIntegers
 from workbench.transforms.layout import ChangeLayout, PropagateLayouts
 from workbench.transforms.mapping import MapThreads
+from workbench.transforms.masks import SkipMasked
 from workbench.transforms.packing import PackRows, PackWeights
 from workbench.transforms.panels import PackInKernel
 from workbench.transforms.recognize import RecognizeGelu, RecognizeNorm
@@ -57,7 +58,7 @@ RECIPES: dict[str, tuple[Transform, ...]] = {
         *ANY_TARGET,
         *_everywhere(NarrowIntegers, FoldConstantSums, FuseElementwise, MirrorProduct, PackWeights, JoinTaps),
         PropagateLayouts(),
-        *_everywhere(PackRows, ChangeLayout, NormaliseLast, SeparateHeads),
+        *_everywhere(PackRows, ChangeLayout, NormaliseLast, SeparateHeads, SkipMasked),
         *_everywhere(PackInKernel, TileSweeps, SplitReduction, ShareChunks, LocalBuffer, SetSchedule, ReuseBuffer),
     ),
     "gpu": (

@@ -13,10 +13,10 @@ from workbench.ir.scalar import apply, const, reduce, rewrite, select
 from workbench.ir.simplify import simplify
 from workbench.transforms.base import AtNode, Draft, Keeps
 from workbench.transforms.packing import operand_value
-from workbench.transforms.surgery import with_replaced, without_dead_stores
+from workbench.transforms.surgery import Part, with_replaced, without_dead_stores
 
 
-def stored_in(kernel: Kernel, load: Scalar) -> Scalar:
+def stored_in(kernel: Kernel | Part, load: Scalar) -> Scalar:
     """The formula behind a read of a local that was written once, at that very index. Otherwise the read itself."""
     stores = [each for stage in kernel.stages for each in stage.stores if each.buffer == load.data]
     return stores[0].value if load.op == "load" and len(stores) == 1 and stores[0].index == load.index else load

@@ -8,6 +8,7 @@ from functools import lru_cache, reduce
 from workbench.analysis.addressing import address, addressed, digits_of, loop_axis, relocate
 from workbench.analysis.cost import count_flops
 from workbench.analysis.machine import lanes_for
+from workbench.analysis.stops import stop_of
 from workbench.backends.code import Code
 from workbench.backends.cpu.lookahead import start_reading_ahead
 from workbench.backends.cpu.nests import NestEmitter, NestPrinter, Panels, Tiling
@@ -17,8 +18,9 @@ from workbench.ir import ROW_MAJOR, Axis, Buffer, Int, Kernel, Layout, Scalar, S
 from workbench.ir.integers import ceil_div, maximum, minimum, product, total
 from workbench.ir.kernel import loop_over, real_axes
 from workbench.ir.primitives import LIBRARY_CALL_CYCLES, PRIMITIVES
-from workbench.ir.scalar import TRUE, as_scalar, index_calls
+from workbench.ir.scalar import TRUE, apply, as_scalar, index_calls
 from workbench.ir.wavefronts import wavefront_of
+from workbench.transforms.surgery import with_replaced
 
 NAME = "KERNEL_NAME"
 _LONG_CHAIN_CYCLES = 20
@@ -155,6 +157,7 @@ class Emitter:
         ends: list[Int] = [1, *(stage.axes[0].extent + lag for stage, lag in zip(stages, lags, strict=False))]
         step = loop_over("(step)", steps := reduce(maximum, ends))
         self.name_corners(stages)
+        stages, stops = self.stopping_early(stages)
         with out.loop(step, steps):
             if self.schedule.read_ahead:
                 self.read_ahead(stages, step)
@@ -170,7 +173,20 @@ class Emitter:
                         out.define(first, point)
                         stage = Stage(stage.axes[1:], stage.stores)
                         nest = replace(nest, order=tuple(name for name in nest.order if name != first.name))
-                    NestEmitter(out, stage, nest, self.tiled, panels).emit()
+                    NestEmitter(out, stage, nest, self.tiled, panels, stops).emit()
+
+    def stopping_early(self, stages: list[Stage]) -> tuple[list[Stage], dict[Axis, Int]]:
+        """Read the kernel's stop once, if it is the same all over the task, and let it bound the loops."""
+        if self.wavefront or (stop := stop_of(self.kernel)) is None:
+            return stages, {}
+        limit, *others = {
+            load: None for stage in stages for load in stage.loads if load.data.name == stop.limit.data.name
+        }
+        if others or not self.out.names.keys() >= limit.axes:
+            return stages, {}
+        end = Axis("(stop)", stop.axis.extent + 1)
+        self.out.define(end, self.out.value(apply("min", apply("max", limit, 0), stop.axis.extent)))
+        return [with_replaced(stage, {limit: as_scalar(end)}) for stage in stages], {stop.axis: end}
 
     def name_corners(self, stages: list[Stage]) -> None:
         """Where a tile starts is in every address, so it gets a name."""

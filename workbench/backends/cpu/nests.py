@@ -1,7 +1,7 @@
 """The loops of one stage within a task."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
@@ -101,10 +101,17 @@ class NestPrinter(ReductionPrinter):
 
 class NestEmitter:
     def __init__(
-        self, out: NestPrinter, stage: Stage, nest: Nest, tiled: Sequence[Tiling], panels: Panels | None
+        self,
+        out: NestPrinter,
+        stage: Stage,
+        nest: Nest,
+        tiled: Sequence[Tiling],
+        panels: Panels | None,
+        stops: Mapping[Axis, Int],
     ) -> None:
         self.out, self.stage, self.nest, self.panels = out, stage, nest, panels
-        self.spans = {each.axis.name: each.span for each in tiled} | {a.name: Span.whole(a) for a in stage.axes}
+        self.spans = {each.axis.name: each.span for each in tiled}
+        self.spans |= {a.name: Span(a, stops[a], None) if a in stops else Span.whole(a) for a in stage.axes}
         self.vector = self.spans.get(nest.vector or "")
         self.blocked = bool(stage.outermost_reductions) and (self.vector is not None or nest.rows > 1)
         self.row = self.spans[nest.row] if (self.vector or self.blocked) and nest.row and nest.rows > 1 else None
