@@ -227,6 +227,10 @@ ws = parsed(
 ws.optimize("cpu", skip=[t.SkipMasked, t.SetSchedule])
 ws.apply(t.SkipMasked(list(ws.graph.nodes)[-1]))
 
+ws = traced(lambda x: 0.5 * x * (1 + np.tanh(x)), (64,))
+ws.optimize("reference")
+ws.apply(t.ShortenGelu(list(ws.graph.nodes)[-1]))
+
 ws = parsed("(float[64] x) => (float[64] y) { a = Exp(x)  b = Tanh(a)  y = Sqrt(b) }")
 ws.apply(t.ReuseBuffer("b", "a"))
 

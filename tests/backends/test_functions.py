@@ -59,6 +59,15 @@ def test_float64_over_all_magnitudes():
         assert_within_units(ours, getattr(np, op)(x.astype(np.longdouble)), units[op])
 
 
+def test_the_sums_in_gelu_are_exact_at_the_ends():
+    x = np.concatenate([np.linspace(-50, 50, 200_001), awkward(np.float32)]).astype(np.float32)
+    exact = [np.array([math.erfc(-value) for value in x]), 1 + np.tanh(x.astype(np.float64))]
+    found, _ = run(lambda v: [apply("one_plus_erf", v), apply("one_plus_tanh", v)], x)
+    for ours, expected in zip(found, exact, strict=True):
+        np.testing.assert_allclose(ours, expected, rtol=4e-7, atol=7e-8)
+        np.testing.assert_array_equal(ours[abs(x) > 45], 2 * (x[abs(x) > 45] > 0))
+
+
 def test_the_exp_of_a_softmax():
     x = np.concatenate([np.linspace(-110, 0, 50_001), [-np.inf, np.finfo(np.float32).min, np.nan]]).astype(np.float32)
     (found,), _ = run(lambda v: [apply("exp_to_one", v)], x)

@@ -46,6 +46,8 @@ _ROUNDER = 1.5 * 2**23
 _EXP = (1.0, 1.0, 0.49999228, 0.166671167, 0.0418906723, 0.00831247432)
 _ERF_SMALL = (1.12837917, -0.376126258, 0.112835851, -0.0268538112, 0.00518832623, -0.000801017947, 7.85381014e-05)
 _ERF_LARGE = (-0.00267157027, -1.11743892, -0.654488379, -0.0886345339, 0.0147782312, -0.00115043553)
+_ROOT_OF_ERFC_ABOVE = (0.25, 0.070988424, -0.13118084, 0.03838754, -0.0034183727)
+_ROOT_OF_ERFC_BELOW = (1.0, 0.5981426, -0.099091716, 0.22584678, -0.042599183, 0.017938023)
 _TANH_SMALL = (1.0, -0.333332819, 0.13331442, -0.0537397019, 0.0206390419, -0.00570493396)
 
 
@@ -77,6 +79,13 @@ def _erf(x: Scalar) -> Scalar:
     size = _at_most(abs(x), 4.0)
     large = 1.0 - _moderate_exp(_polynomial(size, _ERF_LARGE))
     return _with_sign_of(x, select(size < 1.0, size * _polynomial(size * size, _ERF_SMALL), large))
+
+
+def _one_plus_erf(x: Scalar) -> Scalar:
+    """A quotient is a shorter chain than erf's exp of a polynomial. It is exactly 0 or 2 from 4 outwards."""
+    size = _at_most(abs(x), 4.0)
+    root = (4.0 - size) * _polynomial(size, _ROOT_OF_ERFC_ABOVE) / _polynomial(size, _ROOT_OF_ERFC_BELOW)
+    return select(x < 0, root * root, 2.0 - root * root)
 
 
 def _tanh(x: Scalar) -> Scalar:
@@ -217,6 +226,8 @@ _FLOAT32: dict[str, Callable[..., Scalar]] = {
     "exp_to_one": _exp_to_one,
     "erf": _erf,
     "tanh": _tanh,
+    "one_plus_erf": _one_plus_erf,
+    "one_plus_tanh": lambda x: 2.0 / (1.0 + _exp_to_one(_at_most(x * -2.0, 89.0))),  # at 89, it gives infinity
     "expm1": _expm1,
     "log": _log,
     "log1p": _log1p,

@@ -108,6 +108,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "log1p": Primitive(1, np.log1p, 14),
     "erf": Primitive(1, _erf, 9),
     "tanh": Primitive(1, np.tanh, 9),
+    "one_plus_erf": Primitive(1, lambda x: 1 + _erf(x), 6),  # float32 only, to an absolute error
+    "one_plus_tanh": Primitive(1, lambda x: 1 + np.tanh(x), 6),
     **{name: Primitive(1, getattr(np, name), LIBRARY_CALL_CYCLES) for name in _FROM_THE_C_LIBRARY.split()},
     **{name: Primitive(2, getattr(np, name), LIBRARY_CALL_CYCLES) for name in ("atan2", "hypot")},
     "lt": Primitive(2, np.less, infix="<", result=BOOL),

@@ -3,6 +3,7 @@
 from workbench.errors import NotApplicable
 from workbench.ir import Teams, Tiles
 from workbench.transforms import expanders
+from workbench.transforms.activations import ShortenGelu
 from workbench.transforms.attention import RecognizeAttention
 from workbench.transforms.base import AtNode, Draft, Everywhere, Keeps, Repeated, Transform
 from workbench.transforms.batch_norm import FoldBatchNorm
@@ -104,6 +105,7 @@ __all__ = [
     "SeparateHeads",
     "SetSchedule",
     "ShareChunks",
+    "ShortenGelu",
     "ShrinkBroadcast",
     "Simplify",
     "SkipMasked",

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from workbench.errors import InputError
 from workbench.ir.graph import close_match
+from workbench.transforms.activations import ShortenGelu
 from workbench.transforms.attention import RecognizeAttention
 from workbench.transforms.base import Everywhere, Transform
 from workbench.transforms.batch_norm import FoldBatchNorm
@@ -58,7 +59,7 @@ RECIPES: dict[str, tuple[Transform, ...]] = {
         *ANY_TARGET,
         *_everywhere(NarrowIntegers, FoldConstantSums, FuseElementwise, MirrorProduct, PackWeights, JoinTaps),
         PropagateLayouts(),
-        *_everywhere(PackRows, ChangeLayout, NormaliseLast, SeparateHeads, SkipMasked),
+        *_everywhere(PackRows, ChangeLayout, NormaliseLast, SeparateHeads, SkipMasked, ShortenGelu),
         *_everywhere(PackInKernel, TileSweeps, SplitReduction, ShareChunks, LocalBuffer, SetSchedule, ReuseBuffer),
     ),
     "gpu": (

@@ -89,6 +89,8 @@ _FORMULAS: dict[str, Callable[..., Scalar]] = {
     "log2": lambda x: apply("log", x) / math.log(2),
     "log10": lambda x: apply("log", x) / math.log(10),
     "exp_to_one": lambda x: apply("exp", x),
+    "one_plus_erf": lambda x: 1 + apply("erf", x),
+    "one_plus_tanh": lambda x: 1 + apply("tanh", x),
     "exp2": lambda x: apply("pow", 2.0, x),
     "cbrt": lambda x: select(x < 0.0, -apply("pow", -x, 1 / 3), apply("pow", abs(x), 1 / 3)),
     "log1p": _log1p,
