@@ -13,7 +13,7 @@ from workbench.analysis.gpu.planner import mapping_for, mapping_seconds
 from workbench.analysis.liveness import lifetimes
 from workbench.analysis.machine import Gpu, Setting, lanes_for
 from workbench.analysis.network.costs import on_ranks
-from workbench.analysis.planner import schedule_cycles, schedule_for
+from workbench.analysis.planner import schedule_cycles, schedule_in_use
 from workbench.analysis.traffic import TrafficModel
 from workbench.analysis.work import count_depth, count_flops
 from workbench.ir import Graph, GraphView, Int, Kernel, Layout, Node, Value, regions
@@ -70,7 +70,10 @@ class NodeCost:
         machine = self.setting.machine
         if kernel.is_opaque or not self.bytes or not machine.caches:
             return {cache.name: self.bytes for cache in machine.caches}
-        schedule, lanes = schedule_for(self.kernel, self.layouts, self.setting), lanes_for(kernel, machine.vector_bytes)
+        schedule, lanes = (
+            schedule_in_use(self.kernel, self.layouts, self.setting),
+            lanes_for(kernel, machine.vector_bytes),
+        )
         model = TrafficModel(kernel, self.layouts, schedule, self.setting.sizes, lanes)
         return {cache.name: model.bytes_into(cache) for cache in machine.caches}
 
@@ -93,7 +96,7 @@ def _at_sizes(kernel: Kernel, setting: Setting) -> Kernel:
 def _compute_seconds(kernel: Kernel, layouts: tuple[Layout, ...], setting: Setting) -> float:
     if isinstance(setting.machine, Gpu):
         return mapping_seconds(kernel, layouts, mapping_for(kernel, layouts, setting), setting)
-    schedule, sizes, machine = schedule_for(kernel, layouts, setting), setting.sizes, setting.machine
+    schedule, sizes, machine = schedule_in_use(kernel, layouts, setting), setting.sizes, setting.machine
     tasks = math.prod(-(-evaluate(loop_axis(kernel, loop).extent, sizes) // loop.tile) for loop in schedule.loops)
     cores = max(1, min(machine.cores, tasks)) if schedule.threaded else 1
     cycles = schedule_cycles(kernel, layouts, schedule, setting) * machine.dot_cost(kernel)[0]

@@ -8,10 +8,10 @@ from functools import lru_cache
 from workbench.analysis.addressing import addressed, in_memory_order, lane_stride, loop_axis, repeating_lanes, stride
 from workbench.analysis.cycles import StageTimer, by_locals
 from workbench.analysis.machine import Setting, lanes_for
-from workbench.analysis.products import multiplies_matrices
+from workbench.analysis.products import multiplies_matrices, products
 from workbench.analysis.stops import in_full
-from workbench.ir import Axis, Buffer, Int, Kernel, Layout, Loop, Nest, Scalar, Schedule, Stage
-from workbench.ir.integers import calls_of, evaluate
+from workbench.ir import Alternative, Axis, Buffer, Int, Kernel, Layout, Loop, Nest, Scalar, Schedule, Stage
+from workbench.ir.integers import calls_of, evaluate, product, symbols_of
 from workbench.ir.scalar import index_calls, loads
 from workbench.ir.verifier import kernel_faults
 
@@ -21,6 +21,7 @@ _TASK_CYCLES = 1500  # enough that finding a task's indices costs nothing
 _LONGEST_RUN = 4096  # elements of an elementwise loop in one task
 _ROW_BLOCKS_A_TASK = 8
 _FEW_ROWS = 2  # they wait for memory, so a block spans several panels
+_MANY_ROWS = 128
 _STREAMS, _LONG_ROW = 4, 1024  # one stream gets a core only two thirds of what memory could give it
 _BAND_ROWS = 384  # rows that share a panel before it is dropped
 
@@ -33,8 +34,26 @@ def schedule_for(kernel: Kernel, layouts: tuple[Layout, ...], setting: Setting) 
 def plan(kernel: Kernel, layouts: tuple[Layout, ...], setting: Setting) -> Schedule:
     if kernel.is_opaque:
         return Schedule((), (), threaded=False)
-    planner = Planner(in_full(kernel), layouts, setting)
-    return min(planner.candidates(), key=lambda schedule: schedule_cycles(kernel, layouts, schedule, setting))
+    planner = Planner(kernel, layouts, setting)
+    best = min(planner.candidates(), key=lambda schedule: schedule_cycles(kernel, layouts, schedule, setting))
+    if rows := planner.rows_that_may_grow():
+        grown = {symbol.name: _MANY_ROWS for symbol in symbols_of(product(axis.extent for axis in rows))}
+        other = plan(kernel, layouts, Setting.of({**setting.sizes, **grown}, setting.machine))
+        if (other := replace(other, alternative=None)) != best:
+            return replace(best, alternative=Alternative(tuple(axis.name for axis in rows), _FEW_ROWS, other))
+    return best
+
+
+def schedule_in_use(kernel: Kernel, layouts: tuple[Layout, ...], setting: Setting) -> Schedule:
+    """The one that runs at the setting's sizes."""
+    schedule = schedule_for(kernel, layouts, setting)
+    other = schedule.alternative
+    return other.schedule if other and evaluate(excess_points(kernel, other), setting.sizes) > 0 else schedule
+
+
+def excess_points(kernel: Kernel, alternative: Alternative) -> Int:
+    """Where this is positive, the alternative runs."""
+    return loop_axis(kernel, Loop(alternative.axes)).extent - alternative.points
 
 
 def schedule_cycles(kernel: Kernel, layouts: tuple[Layout, ...], schedule: Schedule, setting: Setting) -> float:
@@ -55,7 +74,7 @@ def _divisions(stages: Sequence[Stage]) -> int:
 
 class Planner:
     def __init__(self, kernel: Kernel, layouts: tuple[Layout, ...], setting: Setting) -> None:
-        self.kernel, self.layouts, self.setting = kernel, layouts, setting
+        self.kernel, self.layouts, self.setting = in_full(kernel), layouts, setting
         self.sizes, self.machine = setting.sizes, setting.machine
         self.lanes = lanes_for(kernel, self.machine.vector_bytes)
         self.groups = self.contiguous_groups()
@@ -80,6 +99,17 @@ class Planner:
             if _divisions(addressed(kernel, unblocked, joined)) <= _divisions(addressed(kernel, unblocked, groups)):
                 groups = joined
         return groups
+
+    def rows_that_may_grow(self) -> list[Axis]:
+        """A product's rows, if they are few only at the typical sizes: a generated token, but not a prompt."""
+        for found in products(self.kernel):
+            for side in (0, 1):
+                rows = [axis for axis in self.kernel.axes if axis in found.own_axes(side)]
+                count = product(axis.extent for axis in rows)
+                grown = dict.fromkeys(self.sizes, _MANY_ROWS)
+                if evaluate(count, self.sizes) <= _FEW_ROWS < evaluate(count, grown):
+                    return rows
+        return []
 
     def candidates(self) -> Iterator[Schedule]:
         """Vectors along each outer loop in turn, or along whatever suits each stage within one outer point."""

@@ -39,6 +39,15 @@ class Nest:
 
 
 @dataclass(frozen=True)
+class Alternative:
+    """Another schedule, for runs in which the outer `axes` together have more than so many `points`."""
+
+    axes: tuple[str, ...]
+    points: int
+    schedule: "Schedule"
+
+
+@dataclass(frozen=True)
 class Schedule:
     """Outer loops from slowest to fastest, and a nest for each stage.
 
@@ -57,6 +66,7 @@ class Schedule:
     in_place: str | None = None
     wavefront: bool = False
     read_ahead: bool = False
+    alternative: Alternative | None = None
 
 
 def _one_of(mapping: object, **allowed: Sequence[int]) -> str | None:

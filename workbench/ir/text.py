@@ -110,10 +110,16 @@ def schedule_lines(schedule: Schedule) -> list[str]:
     head += f"; bands of {schedule.band} tiles" if schedule.band > 1 else ""
     head += "; stages in a wavefront" * schedule.wavefront + "; reads ahead" * schedule.read_ahead
     head += f"; in place over {schedule.in_place}" if schedule.in_place else ""
-    return [
+    lines = [
         f"schedule: {head}" + (f"; prefetch {schedule.prefetch}" if schedule.prefetch else ""),
         *_indent(f"stage {number}: {_nest_text(nest)}" for number, nest in enumerate(schedule.nests)),
     ]
+    if other := schedule.alternative:
+        lines += [
+            f"for over {other.points} points of {', '.join(other.axes)}:",
+            *_indent(schedule_lines(other.schedule)),
+        ]
+    return lines
 
 
 def kernel_text(kernel: Kernel) -> str:

@@ -156,6 +156,12 @@ def _access_faults(buffer: Buffer, index: tuple[Scalar, ...], guard: Scalar) -> 
 def _schedule_faults(kernel: Kernel, schedule: Schedule) -> Iterator[str]:
     if sorted(name for loop in schedule.loops for name in loop.axes) != sorted(axis.name for axis in kernel.axes):
         yield "its schedule must have each outer axis in exactly one loop"
+    if other := schedule.alternative:
+        yield from _schedule_faults(kernel, other.schedule)
+        if not {axis.name for axis in kernel.axes}.issuperset(other.axes) or other.schedule.alternative:
+            yield "an alternative schedule must depend on outer axes, and have no alternative of its own"
+        if other.schedule.in_place != schedule.in_place:
+            yield "an alternative schedule must run in place just as the first does"
     if len(schedule.nests) != len(kernel.stages) or any(loop.tile < 1 for loop in schedule.loops):
         yield "its schedule needs one nest for each stage, and tiles of at least 1"
         return

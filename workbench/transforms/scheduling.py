@@ -132,7 +132,7 @@ class Reschedule(Transform, abstract=True):
         after = self.changed(graph, before).tidied()
         if after == before.tidied():
             raise NotApplicable(f"{self.node} runs that way already")
-        return replace(after.kernel, schedule=after.schedule)
+        return replace(after.kernel, schedule=replace(after.schedule, alternative=None))  # a choice holds at all sizes
 
     def describe(self, graph: Draft) -> str:
         settings = ", ".join(f"{name} {value}" for name, value in vars(self).items() if name != "node")

@@ -44,7 +44,7 @@ def neighbours(
     kernel: Kernel, layouts: tuple[Layout, ...], schedule: Schedule, setting: Setting
 ) -> dict[str, Schedule]:
     """The schedules that are one move away, by the name of the move. Some may not be legal."""
-    plans = list(Planner(kernel, layouts, setting).candidates())
+    plans = [replace(p, alternative=schedule.alternative) for p in Planner(kernel, layouts, setting).candidates()]
     cycles = [schedule_cycles(kernel, layouts, plan, setting) for plan in plans]
     moves = {f"plan {n}": plan for n, plan in enumerate(plans) if cycles[n] <= _PLAUSIBLE * min(cycles)}
     for place, loop in enumerate(loops := schedule.loops):

@@ -8,14 +8,15 @@ from functools import lru_cache, reduce
 from workbench.analysis.addressing import address, addressed, digits_of, loop_axis, relocate
 from workbench.analysis.cost import count_flops
 from workbench.analysis.machine import lanes_for
+from workbench.analysis.planner import excess_points
 from workbench.analysis.stops import stop_of
 from workbench.backends.code import Code
 from workbench.backends.cpu.lookahead import start_reading_ahead
 from workbench.backends.cpu.nests import NestEmitter, NestPrinter, Panels, Tiling
 from workbench.backends.memory import ALIGNMENT
 from workbench.backends.printer import c_type
-from workbench.ir import ROW_MAJOR, Axis, Buffer, Int, Kernel, Layout, Scalar, Schedule, Stage, Symbol
-from workbench.ir.integers import ceil_div, maximum, minimum, product, total
+from workbench.ir import ROW_MAJOR, Axis, Buffer, Int, Kernel, Layout, Scalar, Schedule, Sizes, Stage, Symbol
+from workbench.ir.integers import ceil_div, evaluate, maximum, minimum, product, total
 from workbench.ir.kernel import loop_over, real_axes
 from workbench.ir.primitives import LIBRARY_CALL_CYCLES, PRIMITIVES
 from workbench.ir.scalar import TRUE, apply, as_scalar, index_calls
@@ -38,6 +39,14 @@ class KernelCode:
     threaded: bool
     work: Int  # roughly, the operations of all tasks
     scratch_bytes: Int
+    alternative: tuple[Int, "KernelCode"] | None = None  # runs instead where the number is positive
+
+    @property
+    def variants(self) -> list["KernelCode"]:
+        return [self, self.alternative[1]] if self.alternative else [self]
+
+    def for_sizes(self, sizes: Sizes) -> "KernelCode":
+        return self.alternative[1] if self.alternative and evaluate(self.alternative[0], sizes) > 0 else self
 
 
 @lru_cache(maxsize=1 << 10)
@@ -49,6 +58,9 @@ def emit(
     emitter = Emitter(kernel, layouts, schedule, lanes * (2 if _is_one_long_chain(kernel, layouts, schedule) else 1))
     if beyond_cache and _writes_in_order(kernel, layouts, schedule):
         emitter.out.streams = kernel.outputs[0].name
+    if other := schedule.alternative:
+        code = emit(kernel, layouts, other.schedule, vector_bytes, beyond_cache)
+        return replace(emitter.function(), alternative=(excess_points(kernel, other), code))
     return emitter.function()
 
 

@@ -38,7 +38,7 @@ class CpuProgram(DrivenProgram):
     def compile_segments(self, graphs: Sequence[Graph]) -> Sequence[Segment]:
         setting = self.setting.knowing(symbol for graph in graphs for symbol in graph.given)
         codes = {graph: [self._code(graph, node, setting) for node in graph.nodes.values()] for graph in graphs}
-        addresses = self._load(dict.fromkeys(code for each in codes.values() for code in each))
+        addresses = self._load(dict.fromkeys(v for each in codes.values() for code in each for v in code.variants))
         return [CpuSegment(graph, each, addresses, self.tools, self.threads) for graph, each in codes.items()]
 
     def _code(self, graph: Graph, node: Node, setting: Setting) -> KernelCode:
@@ -48,7 +48,8 @@ class CpuProgram(DrivenProgram):
             code = emit(kernel, layouts, schedule_for(kernel, layouts, setting), self.tools.vector_bytes, beyond_cache)
         except CompileError as error:
             raise CompileError(f"{node.name}: {error}") from None
-        self.users.setdefault(code, {})[node.name] = node
+        for variant in code.variants:
+            self.users.setdefault(variant, {})[node.name] = node
         return code
 
     def _load(self, codes: Iterable[KernelCode]) -> dict[KernelCode, int]:

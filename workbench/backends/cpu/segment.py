@@ -81,8 +81,10 @@ class CpuSegment:
     ) -> None:
         self.graph, self.codes, self.tools, self.threads = graph, codes, tools, threads
         self.nodes = list(graph.nodes.values())
-        self.functions = {code: addresses[code] for code in codes}
-        self._points = {code: _points(node.kernel) for code, node in zip(codes, self.nodes, strict=True)}
+        self.functions = {variant: addresses[variant] for code in codes for variant in code.variants}
+        self._points = {
+            variant: _points(n.kernel) for code, n in zip(codes, self.nodes, strict=True) for variant in code.variants
+        }
         self.weights = place_weights(graph)
         self.lifetimes = lifetimes(graph)
         self.overwrites = overwrites(graph, self.lifetimes)
@@ -104,7 +106,8 @@ class CpuSegment:
         needed = {value: bytes_of[graph.values[value]] for value in self.lifetimes}
         temporary = {value: size for value, size in needed.items() if value not in graph.outputs}
         offsets, arena_bytes = plan_arena(temporary, self.lifetimes, self.overwrites)
-        scratch_bytes = max((evaluate(code.scratch_bytes, sizes) for code in self.functions), default=0)
+        chosen = {code: code.for_sizes(sizes) for code in self.codes}
+        scratch_bytes = max((evaluate(code.scratch_bytes, sizes) for code in chosen.values()), default=0)
         check_memory(arena_bytes + scratch_bytes * threads + sum(needed[name] for name in graph.outputs))
 
         step_sizes = np.zeros(
@@ -120,7 +123,7 @@ class CpuSegment:
         steps = np.array(
             [
                 (self.functions[code], address_of(operands), len(operands), *shared[code])
-                for code, operands in zip(self.codes, self.operands, strict=True)
+                for code, operands in zip(map(chosen.__getitem__, self.codes), self.operands, strict=True)
             ],
             STEP,
         )
