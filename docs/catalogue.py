@@ -231,6 +231,9 @@ ws = traced(lambda x: 0.5 * x * (1 + np.tanh(x)), (64,))
 ws.optimize("reference")
 ws.apply(t.ShortenGelu(list(ws.graph.nodes)[-1]))
 
+ws = traced(lambda x: np.sort(x.astype(np.int32)), (64, 4))
+ws.apply(t.SortInVectors("sort"))
+
 ws = parsed("(float[64] x) => (float[64] y) { a = Exp(x)  b = Tanh(a)  y = Sqrt(b) }")
 ws.apply(t.ReuseBuffer("b", "a"))
 

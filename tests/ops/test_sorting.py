@@ -25,6 +25,8 @@ def awkward(dtype, *shape):
         (np.float32, 40, None, False),
         (np.float32, "n", None, True),
         (np.float32, 1000, 50, True),
+        (np.float32, 5000, 4, True),
+        (np.uint8, 4999, 15, False),
         (np.float32, "n", 5, True),
         (np.float64, "n", 7, False),
         (np.float16, 40, 3, True),
@@ -38,7 +40,7 @@ def test_sort_is_stable_like_numpys(target, dtype, length, count, descending):
     ws.optimize(target)
     program = ws.compile(target, threads=1)
     for size in [length] if isinstance(length, int) else [count or 0, 9, 700]:
-        x = awkward(dtype, 1000, 3)[:size] if size > 40 else awkward(dtype, 40, 3)[:size]
+        x = awkward(dtype, max(size, 1000), 3)[:size] if size > 40 else awkward(dtype, 40, 3)[:size]
         ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape)
         order = np.argsort(-ranks if descending else ranks, 0, kind="stable")[:count]
         assert_same(program({"x": x}), {"y0": np.take_along_axis(x, order, 0), "y1": order}, 0, 0)

@@ -22,6 +22,7 @@ type Row = Callable[[Int | Scalar], Scalar]  # the element at a position
 
 _SHORT_ROW = 256  # up to here, comparing all pairs in vectors beats a radix sort
 _FEW = 5  # and up to here, a pass for each result beats both
+_GROUP, _LONG_PASSES = 32, 1 << 14  # from so many keys times results on, looking at groups first pays
 _SORT_BITS, _SELECT_BITS = 4, 8
 _BLOCK, _WORD = (1 << _SORT_BITS) - 1, np.dtype(np.uint64)
 
@@ -75,9 +76,8 @@ def sort_key(value: Scalar) -> Scalar:
 class _Sorter:
     """Collects the stages that sort one row. An order is a row of positions in the unsorted one."""
 
-    def __init__(self, key: Row, length: Int) -> None:
-        self.stages: list[Stage] = []
-        self.length = length
+    def __init__(self, key: Row, length: Int, stages: list[Stage]) -> None:
+        self.stages, self.length = stages, length
         i = Axis("i", length)
         self.keys = self.keep("keys", [i], key(i))
         self.width = 8 * self.keys.dtype.itemsize
@@ -132,12 +132,35 @@ class _Sorter:
 
     def order(self, count: Int) -> Row:
         """The order of the first `count`, by whichever method suits the sizes."""
-        if isinstance(count, int) and 0 < count <= _FEW and count != self.length:
-            return self.one_by_one(count)
+        if isinstance(count, int) and count > 0 and count != self.length:
+            if isinstance(self.length, int) and self.length >= max(2 * _GROUP * count, _LONG_PASSES // count):
+                return self.from_best_groups(count)
+            if count <= _FEW:
+                return self.one_by_one(count)
         if _is_short(self.length):
             return self.by_counting(as_scalar, self.length)
         candidates = as_scalar if count == self.length else self.smallest(count)
         return (self.by_counting if _is_short(count) else self.by_digits)(candidates, count)
+
+    def from_best_groups(self, count: int) -> Row:
+        """The smallest keys lie in the groups with the smallest minima, which one pass in vectors finds."""
+        last = value_range(self.keys.dtype)[1]
+        groups, member = ceil_div(self.length, _GROUP), Axis("member", _GROUP)
+
+        def key(position: Int | Scalar) -> Scalar:
+            """The padding comes last and has the greatest key, so it is never chosen."""
+            there = simplify(as_scalar(position) < self.length)
+            return select(there, self.keys.load([position], there), last)
+
+        minima = _Sorter(lambda group: reduce("min", [member], key(_GROUP * group + member)), groups, self.stages)
+        best = minima.smallest(count)
+
+        def position(at: Int | Scalar) -> Scalar:
+            return simplify(best(as_scalar(at) // _GROUP) * _GROUP + as_scalar(at) % _GROUP)
+
+        among = _Sorter(lambda at: key(position(at)), count * _GROUP, self.stages)
+        order = among.order(count)
+        return lambda at: checked(position(order(at)), self.length)
 
     def by_counting(self, order: Row, count: Int) -> Row:
         i, j = Axis("i", count), Axis("j", count)
@@ -207,7 +230,7 @@ class Sort(Operator):
             ascending = sort_key(x[with_item(index, self.axis, position)])
             return ~ascending if self.descending else ascending
 
-        sorter, place = _Sorter(key, length), loop_over("k", count)
+        sorter, place = _Sorter(key, length, []), loop_over("k", count)
         position = sorter.order(count)(place)
 
         shape = tuple(with_item(x.shape, self.axis, count))

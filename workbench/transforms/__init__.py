@@ -41,6 +41,7 @@ from workbench.transforms.sharing import FuseShared, FuseSiblings, Recompute
 from workbench.transforms.simplification import FoldPadding, Simplify
 from workbench.transforms.slicing import ComputeUsedSlices
 from workbench.transforms.softmax_products import NormaliseLast, SeparateHeads
+from workbench.transforms.sorting import SortInVectors
 from workbench.transforms.specialization import Specialize
 from workbench.transforms.stacking import StackProducts
 from workbench.transforms.stencils import TileSweeps
@@ -109,6 +110,7 @@ __all__ = [
     "ShrinkBroadcast",
     "Simplify",
     "SkipMasked",
+    "SortInVectors",
     "Specialize",
     "SplitReduction",
     "SplitSerialStages",

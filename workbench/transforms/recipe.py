@@ -33,6 +33,7 @@ from workbench.transforms.sharing import FuseShared, Recompute
 from workbench.transforms.simplification import FoldPadding, Simplify
 from workbench.transforms.slicing import ComputeUsedSlices
 from workbench.transforms.softmax_products import NormaliseLast, SeparateHeads
+from workbench.transforms.sorting import SortInVectors
 from workbench.transforms.stacking import StackProducts
 from workbench.transforms.stencils import TileSweeps
 from workbench.transforms.summation import ShareChunks, SplitReduction
@@ -45,18 +46,23 @@ def _everywhere(*kinds: type[Transform]) -> tuple[Transform, ...]:
 
 
 # Recognition needs the library nodes, so it comes before fusion turns them into kernels.
-ANY_TARGET = (
+_ON_LIBRARY_NODES = (
     *_everywhere(RemoveDeadCode, FoldConstants, Simplify, MergeDuplicates, FoldPadding, FoldBatchNorm),
     *_everywhere(RecognizeNorm, RecognizeGelu, RecognizeAttention, ReorderEinsum),
+)
+_FUSION = (
     *_everywhere(AbsorbView, RemoveUnusedResults, ComputeUsedSlices, FuseElementwise),
     # Masks built from ranges turn out to be broadcasts and constants only now.
     *_everywhere(ShrinkBroadcast, AbsorbView, FoldConstants, MergeDuplicates, FuseElementwise),
     *_everywhere(FuseEpilogue, Recompute, FuseStages, FuseElementwise, FuseShared),
 )
+ANY_TARGET = (*_ON_LIBRARY_NODES, *_FUSION)
 
 RECIPES: dict[str, tuple[Transform, ...]] = {
     "cpu": (
-        *ANY_TARGET,
+        *_ON_LIBRARY_NODES,
+        Everywhere(SortInVectors),
+        *_FUSION,
         *_everywhere(NarrowIntegers, FoldConstantSums, FuseElementwise, MirrorProduct, PackWeights, JoinTaps),
         PropagateLayouts(),
         *_everywhere(PackRows, ChangeLayout, NormaliseLast, SeparateHeads, SkipMasked, ShortenGelu),

@@ -177,8 +177,10 @@ implements(np.argmax)(partial(_position_of, "max"))
 
 
 def _sorted(part: int, a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Any:
-    """Always stable, which every `kind` allows."""
+    """Positions are always stable, which every `kind` allows. Values alone may not be, as -0.0 equals 0.0."""
     a, along = flat_or_along(a, axis)
+    if part == 0 and a.dtype.kind == "f" and (stable or kind in ("stable", "mergesort")):
+        return np.take_along_axis(a, _sorted(1, a, along), along)
     tensor = a.tensor
     return computed(Tensor.all_of(tensor.graph, Sort(along), tensor)[part])
 
