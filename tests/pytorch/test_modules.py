@@ -162,6 +162,56 @@ def test_what_would_train_otherwise_is_refused(function, message):
         wb.from_torch(Calls(function, layer=nn.Linear(3, 3)), torch.randn(3), machine=MACHINE)
 
 
+def test_cross_entropy_with_smoothing_or_probabilities():
+    weight, labels, soft = torch.rand(5), torch.tensor([[1, 4], [2, 0], [3, 2]]), torch.rand(3, 5, 2).softmax(1)
+
+    def losses(self, x):
+        loss = functional.cross_entropy
+        return torch.stack(
+            [
+                loss(x, labels, label_smoothing=0.1),
+                loss(x, labels, weight, ignore_index=2, label_smoothing=0.3),
+                loss(x, labels, weight, ignore_index=2, reduction="none", label_smoothing=0.3)[1, 1],
+                loss(x[0, :, 0], labels[0, 0], label_smoothing=0.2),
+                loss(x, soft, weight, label_smoothing=0.2),
+                loss(x, soft, reduction="sum"),
+            ]
+        )
+
+    module, x = Calls(losses), torch.randn(3, 5, 2)
+    assert_gradients_match_autograd(module, [x], wb.from_torch(module, x, machine=MACHINE))
+
+
+@pytest.mark.parametrize("mode", ["mean", "max", "sum"])
+def test_bags_of_embeddings(mode):
+    def bags(self, tokens, offsets):
+        scales = tokens.flatten() / 3 if mode == "sum" else None
+        ragged = [each(tokens.flatten(), offsets, scales) for each in (self.padded, self.closed)]
+        return torch.cat([self.padded(tokens), *ragged])
+
+    padded = nn.EmbeddingBag(6, 3, mode=mode, padding_idx=-2)
+    module = Calls(bags, padded=padded, closed=nn.EmbeddingBag(6, 3, mode=mode, include_last_offset=True))
+    examples = torch.ones(2, 3, dtype=torch.int64), torch.tensor([0, 2, 6])
+    ws = wb.from_torch(module, examples, dynamic={"x.0": {0: "rows"}, "x.1": {0: "bags"}}, machine=MACHINE)
+    inputs = [torch.tensor([[0, 4, 5], [4, 4, 4], [1, 1, 2]]), torch.tensor([0, 3, 3, 6, 9])]
+    assert_gradients_match_autograd(module, inputs, ws)
+
+
+@pytest.mark.parametrize(
+    ("function", "argument"),
+    [
+        (lambda x: functional.avg_pool2d(x[None], 2, divisor_override=3), "divisor_override=3"),
+        (lambda x: x.clone().scatter_reduce_(1, x.argsort() // 2, x, "mean"), "reduce='mean'"),
+        (lambda x: x.norm(keepdim=True), "keepdim=True"),
+        (lambda x: torch.linalg.norm(x[0], 1, keepdim=True), "keepdim=True"),
+        (lambda x: x.multinomial(2), "replacement=False"),
+    ],
+)
+def test_an_argument_that_the_exporter_ignores_is_refused(function, argument):
+    with pytest.raises(wb.WorkbenchError, match=f"would ignore {argument}"):
+        wb.from_torch(Calls(lambda self, x: function(x)), torch.rand(4, 4), machine=MACHINE)
+
+
 def test_tied_embedding_with_padding_and_cross_entropy():
     table, head = nn.Embedding(11, 8, padding_idx=0), nn.Linear(8, 11)
     head.weight = table.weight

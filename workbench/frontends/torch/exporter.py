@@ -14,7 +14,8 @@ from workbench.errors import ModelError, WorkbenchError
 from workbench.frontends.onnx import import_model
 from workbench.frontends.torch.arrays import to_array
 from workbench.frontends.torch.guards import size_requirements
-from workbench.frontends.torch.training import KeepTraining, restore_attention_dropout
+from workbench.frontends.torch.respelling import refuse_ignored_arguments, restore_attention_dropout
+from workbench.frontends.torch.training import KeepTraining
 from workbench.ir import Graph, GraphBuilder, Requirement, Stored
 from workbench.ir.kernel import unused_names
 
@@ -71,6 +72,7 @@ def _export(flat: _Flat, inputs: Tensors, dynamic: Dynamic) -> tuple[onnx_ir.Mod
     try:
         with _quietly(), torch.enable_grad(), any_size:
             traced = torch.export.export(flat, examples, dynamic_shapes=(shapes,) if dynamic else None, strict=False)
+            refuse_ignored_arguments(traced)
             assumed = list(size_requirements(traced, [dynamic.get(name, {}) for name in inputs]))
             program = torch.onnx.export(traced, dynamo=True, optimize=False, verbose=False)
     except WorkbenchError as error:

@@ -1,27 +1,17 @@
-"""What the ONNX exporter would lose, because it is made for inference.
-
-It exports batch normalisation with its running statistics even in training mode, drops the dropout within attention,
-and forgets whatever only changes a gradient: `detach`, `no_grad` and an embedding's padding row.
-"""
+"""Keeping what only changes a gradient, which the ONNX exporter forgets: `detach`, `no_grad` and writes under them."""
 
 import inspect
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-import onnx_ir
 import torch
-from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from workbench.errors import ModelError
-from workbench.frontends.onnx import lowers
-from workbench.ops import Tensor, pointwise
-from workbench.transforms.gradients.scalars import detached
+from workbench.frontends.torch.respelling import RESPELLED, without_slope
 
-_DOMAIN = "workbench"
 _DETACHES = (torch.detach, torch.Tensor.detach)
 _DATA, _SET_DATA = torch.Tensor.data.__get__, torch.Tensor.data.__set__  # type: ignore[attr-defined]
 _COPIES = (torch.tensor, torch.Tensor.new_tensor)  # given a tensor, these detach it too
@@ -29,17 +19,8 @@ _WRITES = re.compile(r"[^_].*_|__(setitem|iadd|isub|imul|itruediv|ifloordiv|imod
 _KEEPS_ELEMENTS = ("detach_", "requires_grad_", "squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_")
 
 
-@lowers("Detach", domain=_DOMAIN)
-def detach(x: Tensor) -> Tensor:
-    return pointwise("detach", detached, x)
-
-
-def _without_slope(x: torch.Tensor) -> torch.Tensor:
-    return torch.onnx.ops.symbolic(f"{_DOMAIN}::Detach", [x.detach()], dtype=x.dtype, shape=x.shape, version=1)
-
-
 def _with_slope_of(x: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-    return _without_slope(x) + torch.where(other.isfinite(), other - _without_slope(other), 0)
+    return without_slope(x) + torch.where(other.isfinite(), other - without_slope(other), 0)
 
 
 def _floats(values: Any) -> list[torch.Tensor]:
@@ -56,50 +37,11 @@ def _memory(x: torch.Tensor) -> int:
     return id(x.untyped_storage())
 
 
-def _batch_norm(call: dict[str, Any]) -> torch.Tensor | None:
-    if not call["training"]:
-        return None
-    x, momentum = call["input"], call["momentum"]
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    axes, by_channel = [0, *range(2, x.ndim)], [-1, *[1] * (x.ndim - 2)]
-    mean = wide.mean(axes, keepdim=True)
-    centred = wide - mean
-    variance = (centred * centred).mean(axes, keepdim=True)
-    count = x.numel() // x.shape[1]
-    for running, measured in ((call["running_mean"], mean), (call["running_var"], variance * count / (count - 1))):
-        if running is not None:
-            running.copy_(running * (1 - momentum) + _without_slope(measured).reshape(-1) * momentum)
-    result = centred / torch.sqrt(variance + call["eps"])
-    if call["weight"] is not None:
-        result = result * call["weight"].reshape(by_channel)
-    return (result if call["bias"] is None else result + call["bias"].reshape(by_channel)).to(x.dtype)
-
-
-def _instance_norm(call: dict[str, Any]) -> None:
-    if call["use_input_stats"] and call["running_mean"] is not None:
-        raise ModelError("instance normalisation that tracks running statistics can be imported only after eval()")
-
-
-def _embedding(call: dict[str, Any]) -> torch.Tensor | None:
-    if call["scale_grad_by_freq"] or call["max_norm"] is not None:
-        raise ModelError("an embedding with scale_grad_by_freq or max_norm cannot be imported")
-    if call["padding_idx"] is None or not call["weight"].requires_grad:
-        return None
-    rows = functional.embedding(call["input"], call["weight"])
-    is_padding = call["input"] == call["padding_idx"] % len(call["weight"])
-    return torch.where(is_padding.unsqueeze(-1), _without_slope(rows), rows)
-
-
-# Each takes a call's arguments by name, and gives its result, or None if the exporter does it justice.
-_RESPELLED: dict[Callable[..., Any], Callable[[dict[str, Any]], torch.Tensor | None]] = {
-    functional.batch_norm: _batch_norm,
-    functional.instance_norm: _instance_norm,
-    functional.embedding: _embedding,
-}
-
-
 class KeepTraining(TorchFunctionMode):
-    """While a module is traced, spell these things out. With `frozen` weights, a custom backward pass may be lost."""
+    """While a module is traced, spell these things out, and the calls in `RESPELLED`.
+
+    With `frozen` weights, a custom backward pass may be lost.
+    """
 
     def __init__(self, frozen: bool, parameters: Iterable[torch.Tensor]) -> None:
         super().__init__()
@@ -125,10 +67,10 @@ class KeepTraining(TorchFunctionMode):
         if torch.is_grad_enabled() and name != "__get__":
             args, kwargs = self.marked((args, kwargs))
         result = None
-        if func in _RESPELLED:
+        if func in RESPELLED:
             call = inspect.signature(func).bind(*args, **kwargs)
             call.apply_defaults()
-            result = _RESPELLED[func](call.arguments)
+            result = RESPELLED[func](call.arguments)
         result = func(*args, **kwargs) if result is None else result
         copies = func in _COPIES and _floats((args[-1:], kwargs))
         if func in _DETACHES or copies or not (torch.is_grad_enabled() or custom):
@@ -175,19 +117,8 @@ class KeepTraining(TorchFunctionMode):
     def _mark(self, x: torch.Tensor) -> torch.Tensor:
         if id(x) not in self._cut_off:
             return x
-        self._marks.append(_with_slope_of(x, self._slopes[id(x)]) if id(x) in self._slopes else _without_slope(x))
+        self._marks.append(_with_slope_of(x, self._slopes[id(x)]) if id(x) in self._slopes else without_slope(x))
         return self._marks[-1]
 
     def marked(self, values: Any) -> Any:
         return pytree.tree_map_only(torch.Tensor, self._mark, values)
-
-
-def restore_attention_dropout(graph: onnx_ir.Graph) -> None:
-    """It is exported with a ratio, but without the flag that turns it on."""
-    for node in list(graph):
-        if node.op_type == "Dropout" and (len(node.inputs) == 2 or (len(node.inputs) == 3 and node.inputs[2] is None)):
-            flag = onnx_ir.node("Constant", [], {"value": onnx_ir.tensor(np.array(True))})
-            graph.insert_before(node, flag)
-            flag.outputs[0].name = f"{node.outputs[0].name}_training"
-            node.resize_inputs(3)
-            node.replace_input_with(2, flag.outputs[0])

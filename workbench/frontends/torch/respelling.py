@@ -1,0 +1,158 @@
+"""Calls that the ONNX exporter would get wrong without a word. They are spelled in other calls, or else refused.
+
+Being made for inference, it exports batch normalisation with its running statistics even in training mode, and drops
+the dropout within attention and an embedding's padding row. Some arguments it simply ignores.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx_ir
+import torch
+from torch.nn import _reduction, functional
+
+from workbench.errors import ModelError
+from workbench.frontends.onnx import lowers
+from workbench.ops import Tensor, pointwise
+from workbench.transforms.gradients.scalars import detached
+
+_DOMAIN = "workbench"
+
+
+@lowers("Detach", domain=_DOMAIN)
+def detach(x: Tensor) -> Tensor:
+    return pointwise("detach", detached, x)
+
+
+def without_slope(x: torch.Tensor) -> torch.Tensor:
+    return torch.onnx.ops.symbolic(f"{_DOMAIN}::Detach", [x.detach()], dtype=x.dtype, shape=x.shape, version=1)
+
+
+def _batch_norm(call: dict[str, Any]) -> torch.Tensor | None:
+    if not call["training"]:
+        return None
+    x, momentum = call["input"], call["momentum"]
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    axes, by_channel = [0, *range(2, x.ndim)], [-1, *[1] * (x.ndim - 2)]
+    mean = wide.mean(axes, keepdim=True)
+    centred = wide - mean
+    variance = (centred * centred).mean(axes, keepdim=True)
+    count = x.numel() // x.shape[1]
+    for running, measured in ((call["running_mean"], mean), (call["running_var"], variance * count / (count - 1))):
+        if running is not None:
+            running.copy_(running * (1 - momentum) + without_slope(measured).reshape(-1) * momentum)
+    result = centred / torch.sqrt(variance + call["eps"])
+    if call["weight"] is not None:
+        result = result * call["weight"].reshape(by_channel)
+    return (result if call["bias"] is None else result + call["bias"].reshape(by_channel)).to(x.dtype)
+
+
+def _instance_norm(call: dict[str, Any]) -> None:
+    if call["use_input_stats"] and call["running_mean"] is not None:
+        raise ModelError("instance normalisation that tracks running statistics can be imported only after eval()")
+
+
+def _embedding(call: dict[str, Any]) -> torch.Tensor | None:
+    if call["scale_grad_by_freq"] or call["max_norm"] is not None:
+        raise ModelError("an embedding with scale_grad_by_freq or max_norm cannot be imported")
+    if call["padding_idx"] is None or not call["weight"].requires_grad:
+        return None
+    rows = functional.embedding(call["input"], call["weight"])
+    is_padding = call["input"] == call["padding_idx"] % len(call["weight"])
+    return torch.where(is_padding.unsqueeze(-1), without_slope(rows), rows)
+
+
+def _embedding_bag(call: dict[str, Any]) -> torch.Tensor:
+    """The exporter gives a loop over the bags, whose shapes are data."""
+    indices, offsets, scales = call["input"], call["offsets"], call["per_sample_weights"]
+    rows = _embedding(call)
+    rows = functional.embedding(indices, call["weight"]) if rows is None else rows
+    rows = (rows if scales is None else rows * scales.unsqueeze(-1)).flatten(0, -2)
+    places = torch.arange(rows.shape[0])
+    if indices.ndim == 2:
+        count, bags = indices.shape[0], places // indices.shape[1]
+    else:
+        starts = places.new_zeros(rows.shape[0] + 1).scatter_add(0, offsets.long(), torch.ones_like(offsets).long())
+        count, bags = offsets.shape[0] - call["include_last_offset"], starts.cumsum(0)[:-1] - 1
+    if call["padding_idx"] is not None:  # it goes to a spare bag, as does what follows the last offset
+        bags = torch.where(indices.flatten() == call["padding_idx"] % len(call["weight"]), count, bags)
+    sizes = places.new_zeros(count + 1).scatter_add(0, bags, torch.ones_like(bags)).unsqueeze(1)
+    empty, targets = rows.new_zeros(count + 1, rows.shape[1]), bags.unsqueeze(1).expand_as(rows)
+    if call["mode"] == "max":
+        return torch.where(sizes > 0, (empty - torch.inf).scatter_reduce(0, targets, rows, "amax"), 0)[:-1]
+    totals = empty.scatter_add(0, targets, rows)
+    return (totals / sizes.clamp(min=1) if call["mode"] == "mean" else totals)[:-1]
+
+
+def _cross_entropy(call: dict[str, Any]) -> torch.Tensor | None:
+    """The exporter drops label smoothing, and takes no probabilities as the target."""
+    x, target, weight, smoothing = call["input"], call["target"], call["weight"], call["label_smoothing"]
+    if not smoothing and not target.is_floating_point():
+        return None
+    axis, reduction = min(x.ndim - 1, 1), call["reduction"]
+    if call["size_average"] is not None or call["reduce"] is not None:
+        reduction = _reduction.legacy_get_string(call["size_average"], call["reduce"])
+    logs = x.log_softmax(axis)
+    weighted = logs if weight is None else logs * weight.reshape(-1, *[1] * (x.ndim - 1 - axis))
+    if target.is_floating_point():
+        losses = -(weighted * (target * (1 - smoothing) + smoothing / x.shape[axis])).sum(axis)
+        shares = torch.ones_like(losses)
+    else:
+        at_target = partial(functional.nll_loss, target=target, weight=weight, ignore_index=call["ignore_index"])
+        uniform = torch.where(target == call["ignore_index"], 0, -weighted.mean(axis))
+        losses = (1 - smoothing) * at_target(logs, reduction="none") + smoothing * uniform
+        shares = at_target(-torch.ones_like(logs), reduction="none")
+    return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.sum() / shares.sum()
+
+
+# Each takes a call's arguments by name, and gives its result, or None if the exporter does it justice.
+RESPELLED: dict[Callable[..., Any], Callable[[dict[str, Any]], torch.Tensor | None]] = {
+    functional.batch_norm: _batch_norm,
+    functional.instance_norm: _instance_norm,
+    functional.embedding: _embedding,
+    functional.embedding_bag: _embedding_bag,
+    functional.cross_entropy: _cross_entropy,
+}
+
+
+def _is_matrix_norm(call: dict[str, Any]) -> bool:
+    return call["ord"] is not None and call["self"].meta["val"].ndim == 2
+
+
+# By operator, the argument that the exporter ignores, and whether a call depends on it.
+_IGNORED: dict[str, tuple[str, Callable[[dict[str, Any]], Any]]] = {
+    "avg_pool2d": ("divisor_override", lambda call: call["divisor_override"]),
+    "avg_pool3d": ("divisor_override", lambda call: call["divisor_override"]),
+    "cross_entropy_loss": ("label_smoothing", lambda call: call["label_smoothing"]),
+    "linalg_norm": ("keepdim", lambda call: call["keepdim"] and call["dim"] is None and not _is_matrix_norm(call)),
+    "linalg_vector_norm": ("keepdim", lambda call: call["keepdim"] and call["dim"] is None),
+    "multinomial": ("replacement", lambda call: not call["replacement"] and call["num_samples"] != 1),
+    "scatter_reduce": ("reduce", lambda call: call["reduce"] == "mean"),
+}
+
+
+def refuse_ignored_arguments(traced: torch.export.ExportedProgram) -> None:
+    graphs = (each.graph for each in traced.graph_module.modules() if isinstance(each, torch.fx.GraphModule))
+    for node in (node for graph in graphs for node in graph.nodes if isinstance(node.target, torch._ops.OpOverload)):
+        if (name := node.target.overloadpacket.__name__.removesuffix("_")) in _IGNORED:
+            defaults = {each.name: each.default_value for each in node.target._schema.arguments}
+            call = defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
+            argument, matters = _IGNORED[name]
+            if matters(call):
+                raise ModelError(
+                    f"PyTorch's exporter would ignore {argument}={call[argument]!r} in this call of {name}; "
+                    "write it with other operators"
+                )
+
+
+def restore_attention_dropout(graph: onnx_ir.Graph) -> None:
+    """It is exported with a ratio, but without the flag that turns it on."""
+    for node in list(graph):
+        if node.op_type == "Dropout" and (len(node.inputs) == 2 or (len(node.inputs) == 3 and node.inputs[2] is None)):
+            flag = onnx_ir.node("Constant", [], {"value": onnx_ir.tensor(np.array(True))})
+            graph.insert_before(node, flag)
+            flag.outputs[0].name = f"{node.outputs[0].name}_training"
+            node.resize_inputs(3)
+            node.replace_input_with(2, flag.outputs[0])
