@@ -89,6 +89,20 @@ def test_with_tasks_that_span_several_tiles_and_in_int16():
     assert 1e-6 < relative_error(ws.compile("cpu")(feed)["y"], expected["y"]) < 3e-4
 
 
+def test_the_attention_operator_with_shared_keys_and_an_empty_row():
+    text = """g (float[2,4,70,8] q, float[2,2,70,8] k, float[2,2,70,8] v, bool[2,1,70,70] mask) => (float[2,4,70,8] y) {
+        y = Attention<is_causal=1>(q, k, v, mask) }"""
+    ws = wb.load(model := onnx_model(text, opset=23), machine=MACHINE)
+    ws.optimize("cpu")
+    feed = {"q": normal(2, 4, 70, 8), "k": normal(2, 2, 70, 8, seed=1), "v": normal(2, 2, 70, 8, seed=2)}
+    feed["mask"] = np.arange(70) < np.tile(np.reshape([70, 30], (2, 1, 1, 1)), (70, 1))
+    assert reach(ws, feed) == [[64, 70], [30, 30]]
+    assert_same(ws.compile("cpu")(feed), run_onnxruntime(model, feed))
+    feed["mask"][:, :, 9], feed["q"][0, 0, 9], feed["v"][1, 0, 50, 0] = False, np.nan, np.inf
+    assert_same(found := ws.compile("cpu")(feed), wb.load(model).compile("reference")(feed))
+    assert not found["y"][0, :, 9].any()
+
+
 def test_refusals():
     for scores, reason in [("scores = Identity(scaled)", "no mask"), ("scores = Max(scaled, mask)", "added or sel")]:
         _, ws, name = attention(scores)

@@ -58,9 +58,14 @@ class MaskedAttention:
         sums = {node: None for stage in part.stages for node in stage.reductions}
         for mixed in (node for node in sums if node.args[0].op == "mul"):
             (weight, value), keys = mixed.args[0].args, mixed.bound_axes
-            if (power := stored_in(part, weight)).op != "exp_to_one" or power.args[0].op != "sub":
+            if (power := stored_in(part, weight)).op != "exp_to_one":
                 continue
-            scores, peak = power.args[0].args
+            (exponent,) = power.args
+            if exponent.op == "select" and exponent.args[1] is const(-np.inf, power.dtype):  # whole rows may be empty
+                exponent = exponent.args[2]
+            if exponent.op != "sub":
+                continue
+            scores, peak = exponent.args
             score, over_keys = stored_in(part, scores), (stored_in(part, peak), reduce("add", keys, weight), mixed)
             if over_keys[0] is not reduce("max", keys, scores) or len(keys) != 1:
                 continue

@@ -9,7 +9,7 @@ from workbench.analysis.products import products
 from workbench.errors import NotApplicable
 from workbench.ir import ROW_MAJOR, Axis, Kernel, Layout, Node, Scalar
 from workbench.ir.integers import evaluate, split_linear
-from workbench.ir.scalar import apply, const, reduce, rewrite, select
+from workbench.ir.scalar import apply, const, loads, reduce, rewrite, select
 from workbench.ir.simplify import simplify
 from workbench.transforms.base import AtNode, Draft, Keeps
 from workbench.transforms.packing import operand_value
@@ -29,6 +29,16 @@ def _is_softmax(kernel: Kernel, weight: Scalar, inverse_sum: Scalar, summed: tup
     score, peak = power.args[0].args
     sums_to_one = stored_in(kernel, inverse_sum) is 1.0 / reduce("add", summed, weight)
     return sums_to_one and stored_in(kernel, peak) is reduce("max", summed, score)
+
+
+def _empties_rows(kernel: Kernel, formula: Scalar, share: Scalar, summed: tuple[Axis, ...]) -> bool:
+    """Whether inputs pick whole rows of shares to be 0, and nothing else needs the weights of those rows."""
+    if formula.op != "select" or formula.args[1] is not const(0, share.dtype):
+        return False
+    picked, parts = formula.args[0], {load.data for load in share.args}
+    readers = [stage for stage in kernel.stages if any(load.data in parts for load in stage.loads)]
+    by_inputs = all(load.data in kernel.inputs for load in loads(picked))
+    return by_inputs and picked.axes.isdisjoint(summed) and [len(stage.stores) for stage in readers] == [1, 1]
 
 
 def _by_reciprocal(node: Scalar) -> Scalar:
@@ -58,12 +68,14 @@ class NormaliseLast(AtNode):
             weight, inverse_sum = share.args
             # The largest weight is 1, so only a sum over no keys is less.
             mixed = reduce("add", found.summed, weight * values) * apply("min", inverse_sum, 1)
+            (exponent,) = (power := stored_in(kernel, weight)).args
             if formula is select(share.ne(share), const(0, share.dtype), share):  # a row is NaN all along or nowhere
                 mixed = select(inverse_sum.ne(inverse_sum), 0, mixed)
+            elif _empties_rows(kernel, formula, share, found.summed):
+                exponent = select(formula.args[0], float("-inf"), exponent)
             elif formula is not share:
                 continue
-            power = stored_in(kernel, weight)
-            return {reduce("add", found.summed, shares * values): mixed, power: apply("exp_to_one", *power.args)}
+            return {reduce("add", found.summed, shares * values): mixed, power: apply("exp_to_one", exponent)}
         raise NotApplicable(f"{self.node} does not multiply values by a plain softmax")
 
     def check(self, graph: Draft) -> None:
