@@ -234,6 +234,10 @@ ws.apply(t.ShortenGelu(list(ws.graph.nodes)[-1]))
 ws = traced(lambda x: np.sort(x.astype(np.int32)), (64, 4))
 ws.apply(t.SortInVectors("sort"))
 
+ws = traced(lambda x: np.sum((d := x - x[:, None]) / (1 + np.sum(d * d, 2, keepdims=True)), 1), (600, 2))
+ws.optimize("reference")
+ws.apply(t.SumTogether(list(ws.graph.nodes)[-1]))
+
 ws = parsed("(float[64] x) => (float[64] y) { a = Exp(x)  b = Tanh(a)  y = Sqrt(b) }")
 ws.apply(t.ReuseBuffer("b", "a"))
 

@@ -196,7 +196,7 @@ class Planner:
             groups = (*(each for each in groups[:-1] if each not in rows), *([sum(rows, ())] if rows else []), group)
             stages, outer = addressed(self.kernel, self.layouts, groups), list(map(self.axis, groups))
         nests = tuple(self.nest(stage, vector, outer) for stage in stages)
-        if len(stages) > 1 or stages[0].axes or stages[0].reductions:
+        if len(stages) > 1 or stages[0].axes or stages[0].bound_axes:
             width = self.lanes * max(nest.vectors for nest in nests)
         else:
             width = self.lanes * self.vectors(vector, 8 if nests[0].row else _LONGEST_RUN // self.lanes)

@@ -31,6 +31,7 @@ from workbench.transforms.loops import Collapse, Interchange, Parallelize, Tile,
 from workbench.transforms.mapping import MapThreads
 from workbench.transforms.masks import SkipMasked
 from workbench.transforms.packing import PackRows, PackWeights
+from workbench.transforms.pairs import SumTogether
 from workbench.transforms.panels import PackInKernel
 from workbench.transforms.precision import LowerPrecision, MixPrecisions
 from workbench.transforms.recognize import RecognizeGelu, RecognizeNorm
@@ -115,6 +116,7 @@ __all__ = [
     "SplitReduction",
     "SplitSerialStages",
     "StackProducts",
+    "SumTogether",
     "Teams",
     "Tile",
     "TileSweeps",

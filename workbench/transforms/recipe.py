@@ -25,6 +25,7 @@ from workbench.transforms.layout import ChangeLayout, PropagateLayouts
 from workbench.transforms.mapping import MapThreads
 from workbench.transforms.masks import SkipMasked
 from workbench.transforms.packing import PackRows, PackWeights
+from workbench.transforms.pairs import SumTogether
 from workbench.transforms.panels import PackInKernel
 from workbench.transforms.recognize import RecognizeGelu, RecognizeNorm
 from workbench.transforms.scheduling import SetSchedule
@@ -65,7 +66,7 @@ RECIPES: dict[str, tuple[Transform, ...]] = {
         *_FUSION,
         *_everywhere(NarrowIntegers, FoldConstantSums, FuseElementwise, MirrorProduct, PackWeights, JoinTaps),
         PropagateLayouts(),
-        *_everywhere(PackRows, ChangeLayout, NormaliseLast, SeparateHeads, SkipMasked, ShortenGelu),
+        *_everywhere(SumTogether, PackRows, ChangeLayout, NormaliseLast, SeparateHeads, SkipMasked, ShortenGelu),
         *_everywhere(PackInKernel, TileSweeps, SplitReduction, ShareChunks, LocalBuffer, SetSchedule, ReuseBuffer),
     ),
     "gpu": (
