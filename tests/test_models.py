@@ -14,7 +14,7 @@ MODELS = {
     "minilm": ([tokens(3, 41), tokens(1, 1), tokens(2, 200)], {"attention": 6, "layer_norm": 13, "gelu": 6}, 57),
     "bert": ([tokens(3, 41), tokens(1, 128)], {"attention": 12, "layer_norm": 25, "gelu": 12}, 111),
     "resnet50": ([image(1, 200, 264), image(2, 97, 65)], {"conv": 53, "relu": 49}, 84),
-    "gpt2": ([token_ids(2, 19)], {"attention": 12, "gelu": 12}, 89),
+    "gpt2": ([token_ids(2, 19)], {"attention": 12, "gelu": 12, "magnitudes": 12, "reach": 12}, 89 + 24),
     "vit": ([image(1, 224, 224)], {"attention": 12, "conv": 1}, 114),
     "whisper": ([spectrogram(1)], {"attention": 4, "conv": 2}, 40),
 }
