@@ -23,6 +23,23 @@ def test_a_sequence_of_known_members_leaves_a_static_graph(agrees):
     assert not any(node.kernel.is_opaque for node in program.graph.nodes.values())
 
 
+def test_a_map_over_known_members_leaves_a_static_graph(agrees):
+    model = onnx_model("""g (float[n, 2] x, float[n, 3] z, float[n, 1] scale) => (float[n, 5] y, float[n, 2] w) {
+        first = Constant<value_int = 0>()
+        parts = SequenceConstruct(x, z)
+        sums, roots = SequenceMap(parts, scale, parts) <body = b (float[] p, float[] s, float[] q)
+            => (float[] total, float[] root) {
+            product = Mul(p, s)
+            total = Add(product, q)
+            root = Exp(p)
+        }>
+        y = ConcatFromSequence<axis = 1>(sums)
+        w = SequenceAt(roots, first)
+    }""")
+    program = agrees(model, {"x": normal(4, 2), "z": normal(4, 3), "scale": normal(4, 1)})
+    assert not any(node.kernel.is_opaque for node in program.graph.nodes.values())
+
+
 def test_a_loop_fills_a_sequence(agrees):
     model = onnx_model("""g (int64 trips, float[2] x) => (seq(float[k]) all, float[m] joined) {
         none = SequenceEmpty()

@@ -14,6 +14,7 @@ from onnx import helper
 from workbench.frontends.onnx.control.opaque import Interpreted, interprets
 from workbench.frontends.onnx.operators.shapes import split_into_parts
 from workbench.frontends.onnx.registry import lowers
+from workbench.frontends.onnx.structure import all_nodes
 from workbench.ir.integers import evaluate
 from workbench.ir.regions import DYNAMIC
 from workbench.ops import Tensor, concat
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from workbench.frontends.onnx.scope import Site
 
 _MOST_MEMBERS = 256  # of a sequence that is taken apart
+_MOST_UNROLLED = 4096  # nodes
 
 
 def _place(position: np.ndarray, length: int, room: int = 0) -> int:
@@ -167,8 +169,23 @@ def split_to_sequence(x: Tensor, split: Tensor | None = None, *, axis: int = 0, 
     return _run(site, "SequenceConstruct", *parts)
 
 
+def _unrolled_map(operands: list[Tensor], body: onnx.GraphProto, site: Site) -> list[Tensor] | None:
+    """The body once for each member, if they are known and that stays small. PyTorch exports `hstack` so."""
+    count, kinds = len(_members(operands[0]) or ()), [node.op_type for node in all_nodes(body.node)]
+    columns = [(_members(each) or []) if each.type == DYNAMIC else [each] * count for each in operands]
+    if not count or any(len(each) != count for each in columns) or site.scope.may_draw(site.node):
+        return None
+    if "SequenceMap" in kinds or count * len(kinds) > _MOST_UNROLLED:
+        return None
+    results = [site.subgraph(body, members, None) for members in zip(*columns, strict=True)]
+    return [_run(site, "SequenceConstruct", *members) for members in zip(*results, strict=True)]
+
+
 @lowers("SequenceMap")
 def sequence_map(first: Tensor, *others: Tensor, body: onnx.GraphProto, site: Site) -> list[Tensor]:
+    if unrolled := _unrolled_map([first, *others], body, site):
+        return unrolled
+
     def step(inner: Body, trip: Tensor, carried: list[Tensor]) -> Trip:
         here = site.inside(inner)
         members = [
