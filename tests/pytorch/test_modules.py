@@ -204,12 +204,31 @@ def test_bags_of_embeddings(mode):
         (lambda x: x.clone().scatter_reduce_(1, x.argsort() // 2, x, "mean"), "reduce='mean'"),
         (lambda x: x.norm(keepdim=True), "keepdim=True"),
         (lambda x: torch.linalg.norm(x[0], 1, keepdim=True), "keepdim=True"),
+        (lambda x: torch.batch_norm(x, None, None, x[0], x[1], True, 0.1, 1e-5, False), "training=True"),
         (lambda x: x.multinomial(2), "replacement=False"),
     ],
 )
 def test_an_argument_that_the_exporter_ignores_is_refused(function, argument):
     with pytest.raises(wb.WorkbenchError, match=f"would ignore {argument}"):
         wb.from_torch(Calls(lambda self, x: function(x)), torch.rand(4, 4), machine=MACHINE)
+
+
+def test_only_what_is_written_to_counts_as_updated():
+    def function(self, x, y):
+        y.mul_(2)
+        self.count = self.count + 1
+        self.total.add_(x.sum().detach())
+        return torch.hstack([x, x * self.table.type_as(x)])
+
+    buffers = {name: nn.Buffer(torch.rand(3)) for name in ("count", "table", "total")}
+    module, x = Calls(function, **buffers), torch.randn(2, 3, requires_grad=True)
+    ws = wb.from_torch(module, (x, torch.ones(2)), machine=MACHINE)
+    assert ws.graph.outputs == ("output", "x.1_updated", "count_updated", "total_updated")
+    ours = ws.to_torch()
+    # The backward pass of exp needs its result, which a needless write would spoil.
+    close(*(torch.autograd.grad(each(x.exp(), torch.ones(2)).sum(), x)[0] for each in (ours, module)))
+    close(ours.count, module.count)
+    close(ours.total, module.total)
 
 
 def test_tied_embedding_with_padding_and_cross_entropy():

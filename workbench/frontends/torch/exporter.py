@@ -3,7 +3,7 @@
 import logging
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -41,11 +41,15 @@ class _Flat(torch.nn.Module):
         self.call, self.names, self.frozen = call, names, frozen
         self.seen: Callable[[list[str]], None] = (results := list[str]()).extend
         self.results = lambda: list(dict.fromkeys(results))  # a closure, as tracing restores the attributes
+        self.note_assigned: Callable[[Iterable[str]], None] = (assigned := set[str]()).update
+        self.assigned = assigned.copy  # the buffers that `forward` replaces by other tensors
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        before = dict(self.named_buffers())
         with (mode := KeepTraining(self.frozen, self.parameters())):
             results = self.call(dict(zip(self.names, tensors, strict=True)))
         self.seen(list(results))
+        self.note_assigned(name for name, each in self.named_buffers() if each is not before.get(name))
         return tuple(each.clone() for each in (*mode.marked(list(results.values())), *tensors, *self.buffers()))
 
 
@@ -63,7 +67,7 @@ def _quietly() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _export(flat: _Flat, inputs: Tensors, dynamic: Dynamic) -> tuple[onnx_ir.Model, list[Requirement]]:
+def _export(flat: _Flat, inputs: Tensors, dynamic: Dynamic) -> tuple[torch.onnx.ONNXProgram, list[Requirement]]:
     shapes = tuple(dict.fromkeys(dynamic.get(name, ()), torch.export.Dim.DYNAMIC) for name in inputs)
     # Copies, as tracing takes tensors that share memory to be one input.
     examples = tuple(each.detach().clone(memory_format=torch.contiguous_format) for each in inputs.values())
@@ -84,13 +88,15 @@ def _export(flat: _Flat, inputs: Tensors, dynamic: Dynamic) -> tuple[onnx_ir.Mod
         reason = " ".join(str(cause).strip().splitlines()[:3])
         raise ModelError(f"PyTorch cannot export the module: {type(cause).__name__}: {reason}") from error
     assert program is not None
-    return program.model, assumed
+    return program, assumed
 
 
-def _source(value: onnx_ir.Value) -> onnx_ir.Value:
-    while (node := value.producer()) is not None and node.op_type == "Identity" and node.inputs[0] is not None:
-        value = node.inputs[0]
-    return value
+def _written(flat: _Flat, program: torch.onnx.ONNXProgram) -> list[bool]:
+    """For each argument and then each buffer, whether the module changes it."""
+    signature = program.exported_program.graph_signature  # type: ignore[union-attr]
+    buffers = {id(flat.get_buffer(name)) for name in (*signature.buffers_to_mutate.values(), *flat.assigned())}
+    arguments = [name in signature.user_inputs_to_mutate.values() for name in signature.user_inputs]
+    return arguments + [id(each) in buffers for each in flat.buffers()]
 
 
 def _weights(graph: onnx_ir.Graph, module: torch.nn.Module) -> dict[str, onnx_ir.Value]:
@@ -125,8 +131,8 @@ def import_module(
 ) -> Exported:
     """Trace `call`, which runs `module` on named tensors. Weights that require a gradient become parameters."""
     flat = _Flat(module, call, list(inputs), frozen)
-    model, assumed = _export(flat, inputs, dynamic)
-    graph, results = model.graph, flat.results()
+    program, assumed = _export(flat, inputs, dynamic)
+    graph, results = program.model.graph, flat.results()
     restore_attention_dropout(graph)
     weights, buffers = _weights(graph, module), dict(module.named_buffers())
     named = dict(zip(inputs, graph.inputs, strict=True))
@@ -140,8 +146,9 @@ def import_module(
     for name, value in zip(results, graph.outputs, strict=False):
         outputs[next(unused_names(name, named.keys() | outputs.keys()))] = value
     updates = {}
-    for name, value in zip([*inputs, *buffers], list(graph.outputs)[len(results) :], strict=True):
-        if _source(value) is not named[name]:
+    finals = list(graph.outputs)[len(results) :]
+    for name, value, is_written in zip([*inputs, *buffers], finals, _written(flat, program), strict=True):
+        if is_written:
             updates[name] = next(unused_names(f"{name}_updated", named.keys() | outputs.keys()))
             outputs[updates[name]] = value
     graph.outputs.clear()
@@ -153,7 +160,7 @@ def import_module(
     for name in state.keys() & weights.keys():
         del graph.initializers[name]
     graph.inputs.extend(weights[name] for name in state if name in weights)
-    builder = GraphBuilder(import_model(onnx_ir.to_proto(model))[0])
+    builder = GraphBuilder(import_model(onnx_ir.to_proto(program.model))[0])
     builder.prune(list(builder.values))
     for requirement in assumed:
         builder.require(requirement)

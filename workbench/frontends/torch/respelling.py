@@ -125,6 +125,8 @@ def _is_matrix_norm(call: dict[str, Any]) -> bool:
 _IGNORED: dict[str, tuple[str, Callable[[dict[str, Any]], Any]]] = {
     "avg_pool2d": ("divisor_override", lambda call: call["divisor_override"]),
     "avg_pool3d": ("divisor_override", lambda call: call["divisor_override"]),
+    "batch_norm": ("training", lambda call: call["training"] and call["running_mean"] is not None),
+    "native_batch_norm": ("training", lambda call: call["training"] and call["running_mean"] is not None),
     "cross_entropy_loss": ("label_smoothing", lambda call: call["label_smoothing"]),
     "linalg_norm": ("keepdim", lambda call: call["keepdim"] and call["dim"] is None and not _is_matrix_norm(call)),
     "linalg_vector_norm": ("keepdim", lambda call: call["keepdim"] and call["dim"] is None),
