@@ -63,6 +63,17 @@ def test_a_stable_sort_keeps_its_zeros_in_order():
     np.testing.assert_array_equal(np.signbit(ws.compile("cpu")(x)), np.signbit(x))
 
 
+def test_a_gradient_is_taken_before_the_network():
+    x, weights = normal(100, 50), np.arange(50, dtype=np.float32)
+    ws = wb.trace(lambda x: (np.sort(x) * weights).sum(), x, machine=MACHINE)
+    step = ws.gradient(of=ws.graph.outputs[0], wrt=["x"])
+    step.optimize("cpu")
+    np.testing.assert_array_equal(step.compile("cpu")({"x": x})["x_grad"], x.argsort().argsort())
+    ws.optimize("cpu")
+    with pytest.raises(wb.WorkbenchError, match="SortInVectors left no slope"):
+        ws.gradient(of=ws.graph.outputs[0], wrt=["x"])
+
+
 def test_refusals():
     assert_refuses(sorting(np.float32, [9], 0, part=1), SortInVectors("sort"), "positions")
     assert_refuses(sorting(np.float32, ["n"], 0), SortInVectors("sort"), "fixed length")

@@ -17,7 +17,7 @@ from workbench.ir.types import is_float
 from workbench.ops import BatchNorm
 from workbench.pytorch.passes import Passes
 from workbench.pytorch.signature import ModuleSignature, unflatten
-from workbench.transforms.gradients.reverse import check_precision
+from workbench.transforms.gradients.reverse import check_steps
 from workbench.transforms.gradients.seeding import SEED, repeats_its_numbers, with_seed
 from workbench.transforms.gradients.weights import as_parameters
 from workbench.workspace import Workspace
@@ -137,7 +137,7 @@ class CompiledModule(torch.nn.Module):
 
     def _passes_for(self, wrt: tuple[str, ...]) -> Passes:
         if wrt not in self.passes:
-            check_precision(self._steps if wrt else ())
+            check_steps(self._steps if wrt else ())
             ws = Workspace(self._graph, self._name, sizes=self._sizes, machine=self._machine)
             self.passes[wrt] = Passes(ws, wrt, self._threads or torch.get_num_threads())
         return self.passes[wrt]

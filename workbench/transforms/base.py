@@ -58,6 +58,7 @@ class Transform:
     keeps: ClassVar[Keeps] = Keeps.EXACT
     suggested: ClassVar[bool] = True  # false for a kind whose proposals never change the predicted cost
     benefit: ClassVar[str] = ""  # why it saves time, if not by saving bytes or flops
+    differentiable: ClassVar[bool] = True  # false if the graph that it leaves no longer shows every slope
     plain_text: ClassVar[tuple[str, ...]] = ()  # the fields whose text is not the name of a node or a value
 
     def __post_init__(self) -> None:
@@ -157,13 +158,18 @@ def is_ours(kind: Any) -> bool:
     return str(kind.__module__).partition(".")[0] == "workbench" and not getattr(kind, "stands_in", False)
 
 
+def kinds_in(step: Any) -> list[type[Transform]]:
+    """The kind of a step, and those of all that it is made of."""
+    if isinstance(step, tuple):
+        return [kind for part in step for kind in kinds_in(part)]
+    if isinstance(step, Transform):
+        return [type(step), *kinds_in(tuple(vars(step).values()))]
+    return [step] if isinstance(step, type) and issubclass(step, Transform) else []
+
+
 def all_ours(step: Any) -> bool:
     """Whether a step, and all that it is made of, is one of ours. Those keep the meaning of every value."""
-    if isinstance(step, tuple):
-        return all(map(all_ours, step))
-    if isinstance(step, Transform):
-        return is_ours(type(step)) and all_ours(tuple(vars(step).values()))
-    return is_ours(step) if isinstance(step, type) and issubclass(step, Transform) else True
+    return all(map(is_ours, kinds_in(step)))
 
 
 def helps_a_body(step: Transform, graph: Draft) -> bool:

@@ -28,6 +28,7 @@ class SumTogether(AtNode):
     """Take a kernel's last few sums, one for each coordinate, in one loop that computes what they share as it goes."""
 
     keeps = Keeps.ROUNDING
+    differentiable = False
     benefit = "a row of pairs is stored, and read once for each coordinate"
 
     @classmethod

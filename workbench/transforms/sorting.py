@@ -171,6 +171,7 @@ class SortInVectors(AtNode):
     """
 
     keeps = Keeps.ROUNDING
+    differentiable = False
     benefit = "a network sorts in vectors"
 
     @classmethod

@@ -141,6 +141,7 @@ def test_a_team_shares_a_scan_that_is_exclusive_and_reversed(gpu, teams):
         pytest.param(40, None, False, Teams(32, 2), marks=pytest.mark.sanitize),
         ("n", None, True, Teams(64, 1, blocks=3)),
         (300, 5, True, None),
+        (2100, 8, True, None),
     ],
 )
 def test_sort_is_stable_like_numpys(gpu, length, count, descending, teams):

@@ -13,7 +13,7 @@ from workbench.ir.regions import DYNAMIC, If, Loop
 from workbench.ir.scalar import const
 from workbench.ir.types import is_float
 from workbench.ops import Copy, Fill, Pointwise
-from workbench.transforms.base import Keeps, Transform
+from workbench.transforms.base import Keeps, Transform, kinds_in
 from workbench.transforms.gradients.derived import derive
 from workbench.transforms.gradients.maps import value_of
 from workbench.transforms.gradients.regions import through_branch, through_loop
@@ -39,8 +39,13 @@ def dependents(graph: Graph, sources: Iterable[str]) -> set[str]:
     return found
 
 
-def check_precision(steps: Iterable[Transform | None]) -> None:
+def check_steps(steps: Iterable[Transform | None]) -> None:
     for step in steps:
+        for kind in kinds_in(step):
+            if not kind.differentiable:
+                raise NotApplicable(
+                    f"{kind.__name__} left no slope to follow; differentiate a version before it, and optimise then"
+                )
         if step is not None and step.keeps == Keeps.LOWER_PRECISION:
             raise NotApplicable(
                 f"the step {step} lowered the precision, and rounding has no slope; differentiate a version before it"
@@ -136,7 +141,7 @@ def differentiate(
     graph: Graph, of: Names, wrt: Names, first: Graph | None = None, steps: Iterable[Transform | None] = ()
 ) -> Graph:
     """The graph behind `Workspace.gradient`. `steps` led from the `first` version to this one."""
-    check_precision(steps)
+    check_steps(steps)
     first = first or graph
     of = _floats(of, "output", graph.outputs, dict.fromkeys(graph.outputs, graph))
     known = dict.fromkeys(first.constants, first) | dict.fromkeys(graph.values, graph)
