@@ -231,6 +231,21 @@ def test_only_what_is_written_to_counts_as_updated():
     close(ours.total, module.total)
 
 
+def test_attention_with_a_trained_bias_or_a_query_that_sees_no_key():
+    def function(self, x, padding):
+        heads = x.unflatten(-1, (2, 4)).transpose(1, 2)
+        plain = functional.scaled_dot_product_attention(heads, heads, heads, ~padding[:, None, None])
+        biased = functional.scaled_dot_product_attention(heads, heads, plain, attn_mask=self.bias)
+        layered = self.layer(x, x, x, key_padding_mask=padding, need_weights=False)[0]
+        return plain.flatten() + layered.flatten() + biased.transpose(1, 2).contiguous().view(-1)
+
+    layer, bias = nn.MultiheadAttention(8, 2, batch_first=True), nn.Parameter(torch.randn(1, 2, 3, 3))
+    module, examples = Calls(function, bias=bias, layer=layer), (torch.randn(1, 3, 8), torch.zeros(1, 3, dtype=bool))
+    ws = wb.from_torch(module, examples, dynamic={"x.0": {0: "batch"}, "x.1": {0: "batch"}}, machine=MACHINE)
+    padding = torch.tensor([[False, False, True], [True, True, True]])
+    assert_gradients_match_autograd(module, [torch.randn(2, 3, 8), padding], ws)
+
+
 def test_tied_embedding_with_padding_and_cross_entropy():
     table, head = nn.Embedding(11, 8, padding_idx=0), nn.Linear(8, 11)
     head.weight = table.weight

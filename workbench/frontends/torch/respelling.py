@@ -4,6 +4,7 @@ Being made for inference, it exports batch normalisation with its running statis
 the dropout within attention and an embedding's padding row. Some arguments it simply ignores.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 import onnx_ir
 import torch
 from torch.nn import _reduction, functional
+from torch.overrides import TorchFunctionMode, redispatch_function
 
 from workbench.errors import ModelError
 from workbench.frontends.onnx import lowers
@@ -108,13 +110,53 @@ def _cross_entropy(call: dict[str, Any]) -> torch.Tensor | None:
 
 
 # Each takes a call's arguments by name, and gives its result, or None if the exporter does it justice.
-RESPELLED: dict[Callable[..., Any], Callable[[dict[str, Any]], torch.Tensor | None]] = {
+_RESPELLED: dict[Callable[..., Any], Callable[[dict[str, Any]], torch.Tensor | None]] = {
     functional.batch_norm: _batch_norm,
     functional.instance_norm: _instance_norm,
     functional.embedding: _embedding,
     functional.embedding_bag: _embedding_bag,
     functional.cross_entropy: _cross_entropy,
 }
+
+
+def _attention(query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, **options: Any) -> torch.Tensor:
+    """A query that may see no key gives 0, where the exporter gives a mean of the values, or NaN."""
+    if attn_mask is None:
+        return functional.scaled_dot_product_attention(query, key, value, None, *args, **options)
+    is_bias = attn_mask.is_floating_point()
+    sees = (attn_mask != -torch.inf if is_bias else attn_mask).any(-1, keepdim=True)
+    mask = torch.where(sees, attn_mask, 0) if is_bias else attn_mask
+    mixed = functional.scaled_dot_product_attention(query, key, value, mask, *args, **options)
+    # Left to broadcast, an example with a batch of 1 can fix that size.
+    zeroed = torch.where(sees.expand_as(mixed), mixed, 0)
+    # The exporter traces again, and for a bias that is trained gets other strides, which a later view would not suit.
+    order = mixed.dim_order()
+    laid_out = zeroed.permute(order).clone(memory_format=torch.contiguous_format)
+    return laid_out.movedim(tuple(range(mixed.ndim)), order)
+
+
+# A mode sees such a call as a whole, unless it asks to see the calls within.
+_MADE_OF_OTHERS = (functional.multi_head_attention_forward, functional.linear_cross_entropy)
+
+
+class _Within(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return respelled(func, args, kwargs or {})
+
+
+def respelled(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The result of a call, made so that the exporter does it justice."""
+    if function is functional.scaled_dot_product_attention:  # it has no signature to bind
+        return _attention(*args, **kwargs)
+    if function in _MADE_OF_OTHERS:
+        with _Within():
+            return redispatch_function(function, (torch.Tensor,), args, kwargs)
+    if function in _RESPELLED:
+        call = inspect.signature(function).bind(*args, **kwargs)
+        call.apply_defaults()
+        if (result := _RESPELLED[function](call.arguments)) is not None:
+            return result
+    return function(*args, **kwargs)
 
 
 def _is_matrix_norm(call: dict[str, Any]) -> bool:

@@ -1,6 +1,5 @@
 """Keeping what only changes a gradient, which the ONNX exporter forgets: `detach`, `no_grad` and writes under them."""
 
-import inspect
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -10,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from workbench.errors import ModelError
-from workbench.frontends.torch.respelling import RESPELLED, without_slope
+from workbench.frontends.torch.respelling import respelled, without_slope
 
 _DETACHES = (torch.detach, torch.Tensor.detach)
 _DATA, _SET_DATA = torch.Tensor.data.__get__, torch.Tensor.data.__set__  # type: ignore[attr-defined]
@@ -38,7 +37,7 @@ def _memory(x: torch.Tensor) -> int:
 
 
 class KeepTraining(TorchFunctionMode):
-    """While a module is traced, spell these things out, and the calls in `RESPELLED`.
+    """While a module is traced, spell these things out, and the calls that the exporter gets wrong.
 
     With `frozen` weights, a custom backward pass may be lost.
     """
@@ -66,12 +65,7 @@ class KeepTraining(TorchFunctionMode):
         # A tensor without a slope is marked where it is read, as writing to it must still reach what it views.
         if torch.is_grad_enabled() and name != "__get__":
             args, kwargs = self.marked((args, kwargs))
-        result = None
-        if func in RESPELLED:
-            call = inspect.signature(func).bind(*args, **kwargs)
-            call.apply_defaults()
-            result = RESPELLED[func](call.arguments)
-        result = func(*args, **kwargs) if result is None else result
+        result = respelled(func, args, kwargs)
         copies = func in _COPIES and _floats((args[-1:], kwargs))
         if func in _DETACHES or copies or not (torch.is_grad_enabled() or custom):
             given = _floats((args, kwargs))
