@@ -36,6 +36,13 @@ def test_products_and_attention_in_float16(machine):
     assert "gpu::product<gpu::float16" in source and "gpu::attention<gpu::float16" in source
 
 
+@pytest.mark.parametrize("machine", ["a100", "h100"])
+def test_a_product_in_float64_and_a_scan_in_phases(machine):
+    x = np.zeros((1001, 301))
+    source = assert_compiles(wb.trace(lambda x: np.cumsum(x @ x.T), x, machine=machine))
+    assert "gpu::product<gpu::float64" in source and "phase == 2" in source
+
+
 @pytest.mark.parametrize("name", ["integer_div_mod_signs", "lossy_cast_chains", "odd_value_names", "resize_modes"])
 def test_scalar_code(name):
     assert "KERNEL(" in assert_compiles(wb.load(CASES[0].with_name(name) / "model.onnx", machine="h100"))

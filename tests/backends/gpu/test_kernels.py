@@ -172,7 +172,7 @@ def test_the_whole_gpu_shares_one_long_row(gpu, function):
     ws = wb.trace(lambda *operands: function(*operands), *arrays, machine=gpu.machine)
     ws.optimize("gpu", skip=["SplitSerialStages", "MapThreads"])
     ws.apply(SplitSerialStages(list(ws.graph.nodes)[-1], 4))
-    np.testing.assert_array_equal(mapped(ws, Teams(64, 1, blocks=3))(*arrays), function(*arrays))
+    np.testing.assert_array_equal(mapped(ws, Teams(64, 1, blocks=17))(*arrays), function(*arrays))
 
 
 @pytest.mark.parametrize(

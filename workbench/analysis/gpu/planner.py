@@ -68,7 +68,7 @@ def _teamings(kernel: Kernel, machine: Gpu) -> Iterator[Teams]:
                 yield Teams(1, 256, length, True, turns)
         return
     if not kernel.is_map:
-        yield from (Teams(256, 1, vector, blocks=each * machine.cores) for each in (1, 4))
+        yield from (Teams(256, 1, vector, blocks=each * machine.cores) for each in (4, 1))
     for size in _TEAM_SIZES:
         yield Teams(size, max(1, 1 << int(math.log2(max(128 // size, 1)))), vector)
         if size & (size - 1) == 0 and size <= 128:

@@ -88,7 +88,8 @@ class TeamTimer:
         repeats = ordered * max((self.count(around) for _, around in stage.scopes), default=1)
         turns = math.ceil(items / (teams.size * teams.blocks)) * repeats
         moved = items * repeats * sum(each.dtype.itemsize for each in [*stage.loads, *(s.value for s in stage.stores)])
-        alone = turns * (2 * instructions(stage.body) + _MEMORY_LATENCY / _LOADS_IN_FLIGHT) + _MEMORY_LATENCY
+        waits = turns / min(repeats or 1, _LOADS_IN_FLIGHT)
+        alone = 2 * turns * instructions(stage.body) + (waits + 1) * _MEMORY_LATENCY
         return machine.kernel_seconds + max(alone / machine.clock, 2 * moved / machine.memory_bytes_per_second)
 
     def seconds(self, teams: Teams) -> float:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from workbench.analysis.addressing import address, addressed, in_memory_order, relocate
 from workbench.analysis.gpu.access import collapsed, independent_axes, is_atomic
-from workbench.analysis.gpu.resources import padded_size
+from workbench.analysis.gpu.resources import TEAM_THREADS, padded_size
 from workbench.backends.gpu.function import Function, KernelCode
 from workbench.backends.gpu.printer import Crew
 from workbench.backends.gpu.teams import spread
@@ -38,7 +38,7 @@ class PhasedFunction(Function):
         out, teams = self.out, self.teams
         member = Axis("(member)", teams.size * teams.blocks)
         end: Int = 0
-        with self.body(teams.size, 1):
+        with self.body(teams.size, TEAM_THREADS // teams.size):
             out.define(member, f"gpu::thread() + {teams.size} * gpu::block()")
             for local in self.kernel.locals:
                 kind = c_type(local.dtype)
@@ -49,6 +49,7 @@ class PhasedFunction(Function):
                 if not any(axis.extent == 0 for axis in (*self.outer, *stage.axes)):
                     with out.when(f"phase == {phase}"):
                         self.stage(stage, original, Crew(member))
+                        self.code.line("return;")  # or compiling takes time quadratic in the phases
         return self.finished(teams.blocks, 0, end, len(self.stages))
 
     def stage(self, stage: Stage, original: Stage, crew: Crew) -> None:

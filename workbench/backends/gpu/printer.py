@@ -20,7 +20,7 @@ from workbench.ir.types import BOOL, FLOAT32, FLOAT64, DType, is_float
 # CUDA's are within 2 ulp, and faster than polynomials, since the hardware helps.
 _FROM_THE_LIBRARY = frozenset(("exp", "erf", "tanh", "expm1", "log", "log1p"))
 _WRAPPING = frozenset(("add", "sub", "mul", "neg", "fma", "shl", "raw_shl"))
-_UNROLLED_TURNS = 8
+_UNROLLED_TURNS, _LARGEST_BLOCK = 8, 1024
 # One thread adds up a float32 sum of more steps than this in chunks, so that its error does not grow with its length.
 _CHUNK = 1024
 
@@ -131,7 +131,8 @@ class CudaPrinter(ScalarPrinter):
                 yield
         else:
             name, first, stop = self.code.name(item.name), self.integer(start + crew.member), self.integer(count)
-            with self.block(f"UNROLL_A_LITTLE for (idx {name} = {first}; {name} < {stop}; {name} += {crew.size})"):
+            hint = "ROLLED" if crew.size > _LARGEST_BLOCK else "UNROLL_A_LITTLE"  # a grid has enough loads in flight
+            with self.block(f"{hint} for (idx {name} = {first}; {name} < {stop}; {name} += {crew.size})"):
                 self.names[item] = name
                 yield
             self.code.release(name)
