@@ -451,6 +451,7 @@ def test_errors_point_at_the_users_line(function, message):
         (lambda x: None, sample(3), "neither returns an array nor writes"),
         (lambda x: {x.sum}, sample(3), "returns arrays and numbers"),
         (lambda x: x, np.array(["a"]), "the argument 'x': arrays of <U1"),
+        (lambda x: x, np.ones(2, ">f4"), r"byte order; convert them with \.astype\(np\.float32\)"),
         (lambda x: x * x, np.ma.array([1.0]), "pass a plain array"),
     ],
 )

@@ -38,8 +38,10 @@ class Session:
 def check_dtype(dtype: DType) -> None:
     if dtype.kind == "c":
         raise TraceError("complex numbers cannot be traced; keep the real and imaginary parts in two arrays")
-    if dtype.kind not in "biuf" or dtype.itemsize > 8 or not dtype.isnative:
+    if dtype.kind not in "biuf" or dtype.itemsize > 8:
         raise TraceError(f"arrays of {dtype} cannot be traced; use booleans, integers or floats of up to 64 bits")
+    if not dtype.isnative:
+        raise TraceError(f"arrays of {dtype} have the other byte order; convert them with .astype(np.{dtype.name})")
 
 
 class Recorder(GraphBuilder):
