@@ -6,7 +6,6 @@ the dropout within attention and an embedding's padding row. Some arguments it s
 
 import inspect
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -88,24 +87,46 @@ def _embedding_bag(call: dict[str, Any]) -> torch.Tensor:
     return (totals / sizes.clamp(min=1) if call["mode"] == "mean" else totals)[:-1]
 
 
+def _reduction_of(call: dict[str, Any]) -> str:
+    if call["size_average"] is None and call["reduce"] is None:
+        return call["reduction"]
+    return _reduction.legacy_get_string(call["size_average"], call["reduce"])
+
+
+def _class_axis(call: dict[str, Any]) -> int:
+    return min(call["input"].ndim - 1, 1)
+
+
+def _weighted(call: dict[str, Any], x: torch.Tensor) -> torch.Tensor:
+    return x if call["weight"] is None else x * call["weight"].reshape(-1, *[1] * (x.ndim - 1 - _class_axis(call)))
+
+
+def _at_target(call: dict[str, Any], x: torch.Tensor) -> torch.Tensor:
+    """The weighted element of each sample's class; 0 for a sample that is ignored."""
+    axis, ignored = _class_axis(call), call["target"] == call["ignore_index"]
+    classes = torch.where(ignored, 0, call["target"]).reshape(x.narrow(axis, 0, 1).shape)
+    return torch.where(ignored, 0, _weighted(call, x).gather(axis, classes).squeeze(axis))
+
+
+def _nll_loss(call: dict[str, Any]) -> torch.Tensor | None:
+    """With a dynamic size, PyTorch takes a loss that is not reduced for a scalar, and drops a later sum."""
+    return _at_target(call, -call["input"]) if _reduction_of(call) == "none" else None
+
+
 def _cross_entropy(call: dict[str, Any]) -> torch.Tensor | None:
-    """The exporter drops label smoothing, and takes no probabilities as the target."""
-    x, target, weight, smoothing = call["input"], call["target"], call["weight"], call["label_smoothing"]
-    if not smoothing and not target.is_floating_point():
+    """As `_nll_loss`. The exporter also drops label smoothing, and takes no probabilities as the target."""
+    x, target, smoothing, reduction = call["input"], call["target"], call["label_smoothing"], _reduction_of(call)
+    if not smoothing and not target.is_floating_point() and reduction != "none":
         return None
-    axis, reduction = min(x.ndim - 1, 1), call["reduction"]
-    if call["size_average"] is not None or call["reduce"] is not None:
-        reduction = _reduction.legacy_get_string(call["size_average"], call["reduce"])
-    logs = x.log_softmax(axis)
-    weighted = logs if weight is None else logs * weight.reshape(-1, *[1] * (x.ndim - 1 - axis))
+    surprise = -x.log_softmax(axis := _class_axis(call))
     if target.is_floating_point():
-        losses = -(weighted * (target * (1 - smoothing) + smoothing / x.shape[axis])).sum(axis)
+        losses = (_weighted(call, surprise) * (target * (1 - smoothing) + smoothing / x.shape[axis])).sum(axis)
         shares = torch.ones_like(losses)
     else:
-        at_target = partial(functional.nll_loss, target=target, weight=weight, ignore_index=call["ignore_index"])
-        uniform = torch.where(target == call["ignore_index"], 0, -weighted.mean(axis))
-        losses = (1 - smoothing) * at_target(logs, reduction="none") + smoothing * uniform
-        shares = at_target(-torch.ones_like(logs), reduction="none")
+        losses, shares = _at_target(call, surprise), _at_target(call, torch.ones_like(x))
+        if smoothing:
+            uniform = torch.where(target == call["ignore_index"], 0, _weighted(call, surprise).mean(axis))
+            losses = (1 - smoothing) * losses + smoothing * uniform
     return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.sum() / shares.sum()
 
 
@@ -116,6 +137,7 @@ _RESPELLED: dict[Callable[..., Any], Callable[[dict[str, Any]], torch.Tensor | N
     functional.embedding: _embedding,
     functional.embedding_bag: _embedding_bag,
     functional.cross_entropy: _cross_entropy,
+    functional.nll_loss: _nll_loss,
 }
 
 
