@@ -231,6 +231,17 @@ def test_only_what_is_written_to_counts_as_updated():
     close(ours.total, module.total)
 
 
+def test_losses_of_each_sample_with_a_dynamic_batch():
+    def losses(self, x, labels):
+        each = functional.cross_entropy(x, labels, reduction="none")
+        picked = functional.nll_loss(x, labels, torch.arange(5.0), ignore_index=1, reduction="none")
+        return each.sum() * picked + picked.sum() + functional.cross_entropy(x, labels, label_smoothing=0.1)
+
+    module, x, labels = Calls(losses), torch.randn(4, 5), torch.tensor([4, 1, 0, 2])
+    ws = wb.from_torch(module, (x[:3], labels[:3]), dynamic={"x.0": {0: "n"}, "x.1": {0: "n"}}, machine=MACHINE)
+    assert_gradients_match_autograd(module, [x, labels], ws)
+
+
 def test_attention_with_a_trained_bias_or_a_query_that_sees_no_key():
     def function(self, x, padding):
         heads = x.unflatten(-1, (2, 4)).transpose(1, 2)
@@ -326,6 +337,40 @@ def test_torch_compile_trains_and_updates_running_statistics():
     assert "_Step" in type(compiled(x).grad_fn).__name__
     with torch.no_grad():
         close(compiled.eval()(x), twin(x))
+
+
+def test_writes_through_views_across_a_graph_break():
+    def function(x, y):
+        row, scaled = y[0], x * 2
+        flat = scaled.view(-1)
+        torch._dynamo.graph_break()
+        row.add_(5)
+        flat.mul_(3)
+        return scaled * y
+
+    x, y = torch.randn(2, 3, 4).unbind()
+    ours, theirs = y.clone(), y.clone()
+    with pytest.warns(RuntimeWarning, match="returns a view|overlaps another"):
+        close(torch.compile(function, backend="workbench")(x, ours), function(x, theirs))
+    close(ours, theirs)
+
+    module = wb.from_torch(Calls(lambda self, a, b: a.mul_(2) + b), (x, y), machine=MACHINE).to_torch()
+    expected = 2 * x + y
+    close(module(x, y), expected)  # one storage, but no element in common
+    with pytest.raises(wb.WorkbenchError, match=r"writes to 'x\.0', which overlaps 'x\.1'"):
+        module(y, y.view(3, 4))
+
+
+@pytest.mark.filterwarnings("error:workbench leaves")
+def test_a_buffer_that_counts_in_place_stays_itself():
+    def function(self, x):
+        self.steps += 1
+        return x * self.steps
+
+    module = Calls(function, steps=nn.Buffer(torch.zeros(())))
+    steps, compiled = module.steps, torch.compile(module, backend="workbench")
+    assert [compiled(torch.ones(2))[0].item() for _ in range(2)] == [1, 2]
+    assert module.steps is steps
 
 
 def test_dropout_draws_a_new_mask_each_step_and_uses_it_in_both_passes():

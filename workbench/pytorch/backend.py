@@ -1,12 +1,14 @@
 """Running the graphs that `torch.compile` captures."""
 
-from collections.abc import Callable
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from workbench.pytorch.importing import open_module
-from workbench.pytorch.module import CompiledModule
+from workbench.pytorch.module import CompiledModule, SharedMemory
 
 
 class _Captured(torch.nn.Module):
@@ -20,6 +22,18 @@ class _Captured(torch.nn.Module):
         return self.captured(*self.arguments(*tensors))
 
 
+def _tensors_of(nodes: Iterable[torch.fx.Node]) -> list[torch.Tensor]:
+    return [each for node in nodes if isinstance(each := node.meta.get("example_value"), torch.Tensor)]
+
+
+def _returns_a_view(graph: torch.fx.Graph) -> bool:
+    """Whether a result shares its memory with an argument or another result. Later code may write through it."""
+    arguments = _tensors_of(graph.find_nodes(op="placeholder"))
+    results = [each for each in _tensors_of(graph.output_node().all_input_nodes) if id(each) not in map(id, arguments)]
+    sharers = Counter(id(each.untyped_storage()) for each in (*results, *arguments))
+    return any(sharers[id(each.untyped_storage())] > 1 for each in results)
+
+
 class CapturedGraph:
     """Weights and buffers arrive as arguments, so they are shared with the model.
 
@@ -27,7 +41,7 @@ class CapturedGraph:
     """
 
     def __init__(self, module: torch.fx.GraphModule) -> None:
-        self.module = module
+        self.module, self.returns_a_view = module, _returns_a_view(module.graph)
         examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
         self.tensors = [place for place, each in enumerate(examples) if isinstance(each, torch.Tensor)]
         self.dynamic: dict[str, dict[int, str]] = {}
@@ -40,6 +54,10 @@ class CapturedGraph:
         numbers = {place: str(each) for place, each in enumerate(examples) if place not in self.tensors}
         self.sizes = {place: holders[text] for place, text in numbers.items() if text in holders}
         self.numbers = [place for place in numbers if place not in self.sizes]
+        places = {id(examples[place]): place for place in self.tensors}
+        # For each result, the argument that it is, if any, as after `self.steps += 1`.
+        results: Any = module.graph.output_node().args[0]
+        self.itself = [places.get(id(getattr(each, "meta", {}).get("example_value"))) for each in results]
         self.compiled: dict[tuple[Any, ...], CompiledModule] = {}
 
     def _compile(self, args: tuple[Any, ...], frozen: bool) -> CompiledModule:
@@ -54,8 +72,19 @@ class CapturedGraph:
         ws = open_module(_Captured(self.module, arguments), examples, self.dynamic, frozen, None, any_mode=True)
         return CompiledModule(ws, None, None)
 
+    def _left_to_pytorch(self, reason: str, args: tuple[Any, ...]) -> Any:
+        """A compiled graph's arguments and results are all separate."""
+        warnings.warn(f"workbench leaves a captured graph to PyTorch, as {reason}", RuntimeWarning, stacklevel=2)
+        return self.module(*args)
+
     def __call__(self, *args: Any) -> Any:
+        if self.returns_a_view:
+            return self._left_to_pytorch("it returns a view of an argument or of another result", args)
         key = (not torch.is_grad_enabled(), *(args[place] for place in self.numbers))
         if key not in self.compiled:
             self.compiled[key] = self._compile(args, frozen=key[0])
-        return self.compiled[key](*(args[place] for place in self.tensors))
+        try:
+            results = self.compiled[key](*(args[place] for place in self.tensors))
+        except SharedMemory:
+            return self._left_to_pytorch("it writes to an argument that overlaps another", args)
+        return tuple(each if place is None else args[place] for each, place in zip(results, self.itself, strict=True))

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from workbench.backends.calling import Parameter
+from workbench.backends.calling import Parameter, overlap
 from workbench.backends.structure import Group, Leaf, Slot
 from workbench.errors import InputError, NotApplicable
 from workbench.frontends.torch.arrays import to_array, to_tensor
@@ -21,6 +21,15 @@ from workbench.transforms.gradients.reverse import check_steps
 from workbench.transforms.gradients.seeding import SEED, repeats_its_numbers, with_seed
 from workbench.transforms.gradients.weights import as_parameters
 from workbench.workspace import Workspace
+
+
+class SharedMemory(InputError):
+    """An argument that is written to overlaps another, and the graph takes them to be separate."""
+
+
+def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    near = first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+    return near and overlap(to_array("an argument", first), to_array("an argument", second))
 
 
 class _Step(torch.autograd.Function):
@@ -153,6 +162,9 @@ class CompiledModule(torch.nn.Module):
             name: torch.as_tensor(each) for name, each in self._signature.feed(self._graph, *args, **kwargs).items()
         }
         tensors = given | {name: self._held(name) for name in self._places}
+        for name in self._written.intersection(given):
+            if other := next((n for n in given if n != name and _overlap(given[name], given[n])), None):
+                raise SharedMemory(f"{self._name} writes to {name!r}, which overlaps {other!r}; pass a copy of one")
         if SEED in self._graph.defaults:
             tensors[SEED] = torch.randint(1 << 61, ())
         wrt = tuple(name for name, each in tensors.items() if each.requires_grad and torch.is_grad_enabled())
