@@ -373,6 +373,19 @@ def test_a_buffer_that_counts_in_place_stays_itself():
     assert module.steps is steps
 
 
+@pytest.mark.filterwarnings("error:workbench leaves")
+def test_sizes_and_strides_cross_a_graph_break():
+    def function(x):
+        count, turned = 2 * x.shape[0], x.exp().permute(2, 0, 1)
+        torch._dynamo.graph_break()
+        return turned.permute(1, 2, 0).view(-1)[1:count].sum()
+
+    compiled = torch.compile(function, backend="workbench", dynamic=True)
+    for rows in (5, 7):
+        x = torch.randn(rows, 3, 4, requires_grad=True)
+        close(*(torch.autograd.grad(each(x), x)[0] for each in (compiled, function)))
+
+
 def test_dropout_draws_a_new_mask_each_step_and_uses_it_in_both_passes():
     def function(self, x):
         attended = functional.scaled_dot_product_attention(*[torch.ones(1, 1, 16, 2)] * 3, dropout_p=0.5)

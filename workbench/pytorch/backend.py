@@ -11,15 +11,39 @@ from workbench.pytorch.importing import open_module
 from workbench.pytorch.module import CompiledModule, SharedMemory
 
 
+class _Result:
+    """A compiled module gives fresh row-major tensors. This carries one of a captured graph's results as such."""
+
+    def __init__(self, node: Any, arguments: list[Any]) -> None:
+        example = node.meta.get("example_value") if isinstance(node, torch.fx.Node) else None
+        # As after `self.steps += 1`.
+        self.argument = next((place for place, each in enumerate(arguments) if each is example), None)
+        self.is_size = isinstance(example, torch.SymInt)
+        order = example.dim_order() if isinstance(example, torch.Tensor) else ()
+        self.order = None if list(order) == sorted(order) else order  # a later `view` relies on it
+
+    def packed(self, value: Any) -> Any:
+        return torch.full((), value) if self.is_size else value.permute(self.order) if self.order else value
+
+    def unpacked(self, value: Any, args: tuple[Any, ...]) -> Any:
+        if self.argument is not None:
+            return args[self.argument]
+        if self.order:
+            return value.movedim(tuple(range(value.ndim)), self.order)
+        return int(value) if self.is_size else value
+
+
 class _Captured(torch.nn.Module):
     """A captured graph takes sizes and numbers beside its tensors; this takes the tensors alone."""
 
-    def __init__(self, module: torch.fx.GraphModule, arguments: Callable[..., list[Any]]) -> None:
+    def __init__(
+        self, module: torch.fx.GraphModule, arguments: Callable[..., list[Any]], results: list[_Result]
+    ) -> None:
         super().__init__()
-        self.captured, self.arguments = module, arguments
+        self.captured, self.arguments, self.results = module, arguments, results
 
     def forward(self, *tensors: torch.Tensor) -> Any:
-        return self.captured(*self.arguments(*tensors))
+        return tuple(map(_Result.packed, self.results, self.captured(*self.arguments(*tensors))))
 
 
 def _tensors_of(nodes: Iterable[torch.fx.Node]) -> list[torch.Tensor]:
@@ -54,10 +78,8 @@ class CapturedGraph:
         numbers = {place: str(each) for place, each in enumerate(examples) if place not in self.tensors}
         self.sizes = {place: holders[text] for place, text in numbers.items() if text in holders}
         self.numbers = [place for place in numbers if place not in self.sizes]
-        places = {id(examples[place]): place for place in self.tensors}
-        # For each result, the argument that it is, if any, as after `self.steps += 1`.
-        results: Any = module.graph.output_node().args[0]
-        self.itself = [places.get(id(getattr(each, "meta", {}).get("example_value"))) for each in results]
+        returned: Any = module.graph.output_node().args[0]
+        self.results = [_Result(node, examples) for node in returned]
         self.compiled: dict[tuple[Any, ...], CompiledModule] = {}
 
     def _compile(self, args: tuple[Any, ...], frozen: bool) -> CompiledModule:
@@ -69,7 +91,8 @@ class CapturedGraph:
             return [found[place] for place in sorted(found)]
 
         examples = tuple(args[place] for place in self.tensors)
-        ws = open_module(_Captured(self.module, arguments), examples, self.dynamic, frozen, None, any_mode=True)
+        captured = _Captured(self.module, arguments, self.results)
+        ws = open_module(captured, examples, self.dynamic, frozen, None, any_mode=True)
         return CompiledModule(ws, None, None)
 
     def _left_to_pytorch(self, reason: str, args: tuple[Any, ...]) -> Any:
@@ -87,4 +110,4 @@ class CapturedGraph:
             results = self.compiled[key](*(args[place] for place in self.tensors))
         except SharedMemory:
             return self._left_to_pytorch("it writes to an argument that overlaps another", args)
-        return tuple(each if place is None else args[place] for each, place in zip(results, self.itself, strict=True))
+        return tuple(each.unpacked(value, args) for each, value in zip(self.results, results, strict=True))

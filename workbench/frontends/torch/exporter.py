@@ -69,8 +69,8 @@ def _quietly() -> Iterator[None]:
 
 def _export(flat: _Flat, inputs: Tensors, dynamic: Dynamic) -> tuple[torch.onnx.ONNXProgram, list[Requirement]]:
     shapes = tuple(dict.fromkeys(dynamic.get(name, ()), torch.export.Dim.DYNAMIC) for name in inputs)
-    # Copies, as tracing takes tensors that share memory to be one input.
-    examples = tuple(each.detach().clone(memory_format=torch.contiguous_format) for each in inputs.values())
+    # Copies, as tracing takes tensors that share memory to be one input. A `view` may rely on their strides.
+    examples = tuple(each.detach().clone() for each in inputs.values())
     # Otherwise an example with a batch of 1 would fix that size.
     any_size = torch.fx.experimental._config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
     try:
