@@ -203,5 +203,5 @@ def test_what_numpy_rejects_is_rejected_in_its_words(case):
 
 def test_a_call_is_checked_without_the_memory_that_it_would_take():
     huge = np.broadcast_to(0.0, (1 << 20, 1 << 20))
-    graph = trace(lambda a: np.sort(a @ a).sum(0), huge).graph
+    graph = trace(lambda a: np.partition(a @ a, 10).sum(0), huge).graph
     assert graph.type(graph.outputs[0]).shape == (1 << 20,)

@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench.frontends.numpy.dispatch import Traced
 
-_SHORT = 4
+_LENGTHS = (4, 64, 1024)  # an argument such as a position may suit only longer arrays, and at last the real ones
 _filters_lock = threading.RLock()  # the filters of warnings are global
 
 
@@ -31,8 +31,8 @@ def rehearse(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> No
             function(*_dummy(args, longest), **{name: _dummy(value, longest) for name, value in kwargs.items()})
 
     with _filters_lock, warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-        with suppress(TypeError, ValueError, IndexError):
-            attempt(_SHORT)
-            return
-        # The arguments may suit the real lengths only, as a position does.
+        for longest in _LENGTHS:
+            with suppress(TypeError, ValueError, IndexError):
+                attempt(longest)
+                return
         attempt(None)
