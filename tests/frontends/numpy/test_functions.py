@@ -61,6 +61,7 @@ CASES = {
         lambda a, b, n: (np.concatenate([a, b, n]), np.concatenate((a, a[:, :0], b), 1), np.concatenate([a, n], None)),
         lambda a, v: (np.stack([a, a], -1), np.vstack([a, v]), np.hstack([v, 1.0, [2, 3]]), np.column_stack([v, a.T])),
         lambda a, v: (np.dstack([a, a]), np.append(a, v), np.array([v[0], 2 * v[1], 3]), np.array([[*a.ravel()]])),
+        lambda a, v: np.concatenate([a.astype(np.float32), -1, 0.5], axis=None),
         lambda a: (np.roll(a, 2), np.roll(a, -1, 0), np.roll(a, (1, 7), (0, 1)), np.roll(a, 0, 1)),
         lambda a: [np.pad(a, ((1, 5), (7, 0)), mode) for mode in ("constant", "edge", "wrap", "reflect", "symmetric")],
         lambda a, n: (np.pad(n, 1, constant_values=7), np.pad(a, (1, 2), constant_values=((1, 2), (3, 4)))),

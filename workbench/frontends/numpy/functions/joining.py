@@ -17,6 +17,9 @@ from workbench.ops import Pad
 
 @implements(np.concatenate)
 def concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Any:
+    if axis is None and dtype is None:  # the one case that takes Python's numbers, which adapt to the arrays' type
+        samples = [each if type(each) in (int, float) else np.empty(0, as_array(each).dtype) for each in arrays]
+        dtype = np.concatenate(samples, axis=None).dtype
     pieces: list[Any] = [as_array(each).ravel() if axis is None else as_array(each) for each in arrays]
     axis = normalize_axis_index(axis or 0, pieces[0].ndim)
     empty = np.concatenate(
@@ -37,7 +40,7 @@ def stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Any:
 implements(np.vstack)(lambda tup: concatenate([np.atleast_2d(each) for each in tup], 0))
 implements(np.dstack)(lambda tup: concatenate([np.atleast_3d(each) for each in tup], 2))
 implements(np.hstack)(lambda tup: concatenate([np.atleast_1d(each) for each in tup], int(np.ndim(tup[0]) > 1)))
-implements(np.append)(lambda arr, values, axis=None: concatenate([arr, values], axis))
+implements(np.append)(lambda arr, values, axis=None: concatenate([as_array(arr), as_array(values)], axis))
 
 
 @implements(np.column_stack)
