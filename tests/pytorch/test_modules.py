@@ -8,6 +8,7 @@ import pytest
 import workbench as wb
 from support import MACHINE, normal, onnx_model, relative_error
 from workbench.distributed import ByBatch, Ranks, measure, predict
+from workbench.pytorch import compile_backend
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("onnxscript")
@@ -211,6 +212,30 @@ def test_bags_of_embeddings(mode):
 def test_an_argument_that_the_exporter_ignores_is_refused(function, argument):
     with pytest.raises(wb.WorkbenchError, match=f"would ignore {argument}"):
         wb.from_torch(Calls(lambda self, x: function(x)), torch.rand(4, 4), machine=MACHINE)
+
+
+def test_a_running_logsumexp_keeps_what_comes_before_a_large_value():
+    module = Calls(lambda self, x: x.logcumsumexp(0) + torch.logcumsumexp(x, dim=-1))
+    x = torch.tensor([[-1.0, 1, 200, -3], [300, 2, 0, 1]])
+    assert_gradients_match_autograd(module, [x], wb.from_torch(module, x, machine=MACHINE))
+
+
+def test_an_import_that_differs_from_the_module_is_not_used():
+    def function(self, x):
+        return x + 1 if torch.compiler.is_exporting() else x + 2
+
+    module, x = Calls(function), torch.zeros(3)
+    with pytest.raises(wb.WorkbenchError, match=r"'output' is 1 at \[0\], not 2"):
+        wb.from_torch(module, x, machine=MACHINE)
+    assert wb.from_torch(module, x, machine=MACHINE, check=False).graph.nodes
+
+
+def test_torch_compile_leaves_a_wrong_import_to_pytorch():
+    """Called as an operator, `logcumsumexp` reaches the exporter as it is."""
+    x = torch.tensor([-1.0, 1, 200])
+    compiled = torch.compile(lambda x: torch.ops.aten.logcumsumexp(x, 0), backend=compile_backend)
+    with pytest.warns(RuntimeWarning, match="other results"):
+        torch.testing.assert_close(compiled(x), x.logcumsumexp(0))
 
 
 def test_only_what_is_written_to_counts_as_updated():

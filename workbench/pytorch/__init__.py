@@ -29,16 +29,18 @@ def from_torch(
     dynamic: Mapping[str, Mapping[int, str]] | None = None,
     frozen: bool = False,
     machine: str | Machine | None = None,
+    check: bool = True,
 ) -> Workspace:
     """Open a module, in the mode that it is in. `example_inputs` is a tensor, a tuple or a dict of keyword arguments.
 
     `dynamic` names the sizes that may vary, such as `{"x": {0: "batch"}}`; the example gives their typical values.
     Weights that require a gradient become parameters, unless they are `frozen` into constants, for inference.
+    With `check`, an import that does not give the module's own results on the examples is refused.
     """
     _require("torch", "onnxscript")
     from workbench.pytorch.importing import open_module
 
-    return open_module(module, example_inputs, dynamic or {}, frozen, machine)
+    return open_module(module, example_inputs, dynamic or {}, frozen, machine, check=check)
 
 
 def to_torch(ws: Workspace, weights: Sequence[str] | None = None, *, threads: int | None = None) -> torch.nn.Module:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from workbench.pytorch.checking import WrongImport
 from workbench.pytorch.importing import open_module
 from workbench.pytorch.module import CompiledModule, SharedMemory
 
@@ -80,9 +81,9 @@ class CapturedGraph:
         self.numbers = [place for place in numbers if place not in self.sizes]
         returned: Any = module.graph.output_node().args[0]
         self.results = [_Result(node, examples) for node in returned]
-        self.compiled: dict[tuple[Any, ...], CompiledModule] = {}
+        self.compiled: dict[tuple[Any, ...], CompiledModule | None] = {}
 
-    def _compile(self, args: tuple[Any, ...], frozen: bool) -> CompiledModule:
+    def _compile(self, args: tuple[Any, ...], frozen: bool) -> CompiledModule | None:
         numbers = {place: args[place] for place in self.numbers}
 
         def arguments(*tensors: torch.Tensor) -> list[Any]:
@@ -92,11 +93,13 @@ class CapturedGraph:
 
         examples = tuple(args[place] for place in self.tensors)
         captured = _Captured(self.module, arguments, self.results)
-        ws = open_module(captured, examples, self.dynamic, frozen, None, any_mode=True)
+        try:
+            ws = open_module(captured, examples, self.dynamic, frozen, None, any_mode=True)
+        except WrongImport:
+            return None
         return CompiledModule(ws, None, None)
 
     def _left_to_pytorch(self, reason: str, args: tuple[Any, ...]) -> Any:
-        """A compiled graph's arguments and results are all separate."""
         warnings.warn(f"workbench leaves a captured graph to PyTorch, as {reason}", RuntimeWarning, stacklevel=2)
         return self.module(*args)
 
@@ -106,8 +109,10 @@ class CapturedGraph:
         key = (not torch.is_grad_enabled(), *(args[place] for place in self.numbers))
         if key not in self.compiled:
             self.compiled[key] = self._compile(args, frozen=key[0])
+        if (compiled := self.compiled[key]) is None:
+            return self._left_to_pytorch("its import gives other results", args)
         try:
-            results = self.compiled[key](*(args[place] for place in self.tensors))
+            results = compiled(*(args[place] for place in self.tensors))
         except SharedMemory:
             return self._left_to_pytorch("it writes to an argument that overlaps another", args)
         return tuple(each.unpacked(value, args) for each, value in zip(self.results, results, strict=True))

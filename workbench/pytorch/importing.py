@@ -14,6 +14,7 @@ from workbench.errors import InputError, ModelError
 from workbench.frontends.torch import import_module
 from workbench.frontends.torch.exporter import Dynamic, Tensors
 from workbench.ir.graph import close_match
+from workbench.pytorch.checking import check_import
 from workbench.pytorch.modes import has_two_modes
 from workbench.pytorch.signature import ModuleSignature, fixed, flatten
 from workbench.signatures import signature_of
@@ -74,6 +75,7 @@ def open_module(
     machine: str | Machine | None,
     *,
     any_mode: bool = False,
+    check: bool = True,
 ) -> Workspace:
     """`any_mode` says that `train()` and `eval()` are known to change nothing."""
     if not isinstance(module, torch.nn.Module):
@@ -99,6 +101,8 @@ def open_module(
 
     exported = import_module(module, partial(call, module), inputs, dynamic, frozen=frozen)
     graph, (result, names) = with_seed(exported.graph), returned[-1]
+    if check:
+        check_import(graph, module, call, inputs)
     bound_to_mode = SEED in graph.inputs or (not any_mode and has_two_modes(module, call, inputs))
     signature = ModuleSignature(
         tuple(Parameter(name, int(inspect.Parameter.POSITIONAL_OR_KEYWORD), slot) for name, slot in slots.items()),

@@ -26,7 +26,8 @@ class _Log(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def _run(module: torch.nn.Module, call: Call, inputs: Tensors) -> tuple[list[str], Tensors]:
+def run_on_copies(module: torch.nn.Module, call: Call, inputs: Tensors) -> tuple[list[str], Tensors]:
+    """The operators that a call runs, and its results. The inputs are copied; the module should be a copy."""
     tensors = {name: each.detach().clone() for name, each in inputs.items()}
     # Under a function mode, PyTorch's own layers do not take their shortcuts for inference.
     with torch.random.fork_rng(devices=[]), torch.no_grad(), BaseTorchFunctionMode(), _Log() as log:
@@ -37,8 +38,8 @@ def _run(module: torch.nn.Module, call: Call, inputs: Tensors) -> tuple[list[str
 def has_two_modes(module: torch.nn.Module, call: Call, inputs: Tensors) -> bool:
     """It runs copies, as a call may write to buffers and inputs."""
     try:
-        operators, results = _run(copy.deepcopy(module), call, inputs)
-        other_operators, others = _run(copy.deepcopy(module).train(not module.training), call, inputs)
+        operators, results = run_on_copies(copy.deepcopy(module), call, inputs)
+        other_operators, others = run_on_copies(copy.deepcopy(module).train(not module.training), call, inputs)
         torch.testing.assert_close(results, others, rtol=0, atol=0, equal_nan=True)
     except Exception:  # the module's own code runs here; unless both modes are seen to agree, they may differ
         return True

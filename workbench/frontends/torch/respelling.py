@@ -157,6 +157,21 @@ def _attention(query: Any, key: Any, value: Any, attn_mask: Any = None, *args: A
     return laid_out.movedim(tuple(range(mixed.ndim)), order)
 
 
+def _logcumsumexp(input: torch.Tensor, dim: int) -> torch.Tensor:
+    """The exporter subtracts the whole row's maximum, below which earlier sums vanish."""
+    rows = torch.atleast_1d(input).movedim(dim, -1)
+    places = torch.arange(rows.shape[-1])
+    sums = torch.where(places <= places.unsqueeze(1), rows.unsqueeze(-2), -torch.inf).logsumexp(-1)
+    return sums.movedim(-1, dim).reshape(input.shape)
+
+
+# These have no signature to bind.
+_BUILT_IN: dict[Callable[..., Any], Callable[..., torch.Tensor]] = {
+    functional.scaled_dot_product_attention: _attention,
+    torch.logcumsumexp: _logcumsumexp,
+    torch.Tensor.logcumsumexp: _logcumsumexp,
+}
+
 # A mode sees such a call as a whole, unless it asks to see the calls within.
 _MADE_OF_OTHERS = (functional.multi_head_attention_forward, functional.linear_cross_entropy)
 
@@ -168,8 +183,8 @@ class _Within(TorchFunctionMode):
 
 def respelled(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The result of a call, made so that the exporter does it justice."""
-    if function is functional.scaled_dot_product_attention:  # it has no signature to bind
-        return _attention(*args, **kwargs)
+    if function in _BUILT_IN:
+        return _BUILT_IN[function](*args, **kwargs)
     if function in _MADE_OF_OTHERS:
         with _Within():
             return redispatch_function(function, (torch.Tensor,), args, kwargs)

@@ -1,0 +1,57 @@
+"""Comparing an import with the module itself, since PyTorch's exporter gets some calls wrong without a word."""
+
+import copy
+
+import torch
+
+from workbench.backends.reference import ReferenceProgram
+from workbench.errors import CompileError, ModelError
+from workbench.frontends.torch.arrays import to_array, to_tensor
+from workbench.frontends.torch.exporter import Tensors
+from workbench.ir import Graph
+from workbench.pytorch.modes import Call, run_on_copies
+from workbench.transforms.gradients.seeding import SEED
+
+_TOLERANCE, _NARROW_TOLERANCE, _NOISE = 1e-3, 0.1, 1e-5
+_STRAY_SHARE = 0.01  # rounding may put so many elements on the other side of a threshold
+
+
+class WrongImport(ModelError):
+    """The imported graph does not compute what the module does."""
+
+
+def _fault(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> str:
+    """Integers are left out, as they may be positions among equal values."""
+    if found.shape != expected.shape:
+        return f"has the shape {list(found.shape)}, not {list(expected.shape)}"
+    if not expected.is_floating_point() or not expected.numel():
+        return ""
+    found, expected = found.double(), expected.double()
+    typical = float(expected.nan_to_num(0, 0, 0).abs().median())
+    differs = ~torch.isclose(found, expected, tolerance, tolerance * typical + _NOISE, equal_nan=True)
+    if differs.double().mean() <= _STRAY_SHARE:
+        return ""
+    first = differs.nonzero()[0].tolist()
+    return f"is {found[*first]:.6g} at {first}, not {expected[*first]:.6g}"
+
+
+def check_import(graph: Graph, module: torch.nn.Module, call: Call, inputs: Tensors) -> None:
+    """On the examples. It takes a module that draws no random numbers, can be copied, and whose operators all exist."""
+    if SEED in graph.inputs:
+        return
+    try:
+        _, expected = run_on_copies(copy.deepcopy(module), call, inputs)
+    except Exception:  # the module's own code runs here, on examples of which only the shapes had to be valid
+        return
+    try:
+        program = ReferenceProgram(graph)
+    except CompileError:  # it can still be looked at, and compiling says what is missing
+        return
+    found = program({name: to_array(name, each.cpu()) for name, each in inputs.items()})
+    is_narrow = any(value.type.dtype.name in ("float16", "bfloat16") for value in graph.values.values())
+    for (name, wanted), array in zip(expected.items(), found.values(), strict=False):
+        if fault := _fault(to_tensor(array), wanted.cpu(), _NARROW_TOLERANCE if is_narrow else _TOLERANCE):
+            raise WrongImport(
+                f"the import differs from the module on the examples: {name!r} {fault}. PyTorch's exporter may have "
+                "got a call wrong. If the result depends that much on rounding, pass other examples or check=False"
+            )
