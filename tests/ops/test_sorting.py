@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from support import assert_same, build, normal
+from support import assert_runs_to, assert_same, build, normal
 from workbench.ops import ArgReduce, Sort, Tensor
 
 
@@ -51,3 +51,15 @@ def test_nan_wins_an_arg_reduction(target):
     ws = build(lambda x: (x.apply(ArgReduce("max", 1)), x.apply(ArgReduce("min", 0))), x=["n", 37])
     x = awkward(np.float32, 21, 37)
     assert_same(ws.compile(target)({"x": x}), {"y0": x.argmax(1), "y1": x.argmin(0)})
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("kind", ["max", "min"])
+def test_an_arg_reduction_of_a_long_row_keeps_ties_and_nan(kind, last):
+    x = np.zeros((6, length := 70_001), np.float32)
+    extreme = 1 if kind == "max" else -1
+    x[1, [5000, 5001, 66_000]], x[2, [66_000, 69_000]], x[3, -1] = extreme, extreme, extreme
+    x[4, 7], x[4, [9000, 68_000]], x[5] = extreme, np.nan, -extreme * np.inf
+    position = getattr(np, f"arg{kind}")
+    expected = length - 1 - position(x[:, ::-1], 1) if last else position(x, 1)
+    assert_runs_to(build(lambda x: x.apply(ArgReduce(kind, 1, last=last)), x=list(x.shape)), {"x": x}, {"y": expected})

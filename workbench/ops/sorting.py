@@ -10,12 +10,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from workbench.ir import Axis, Buffer, Int, Kernel, Operator, Requirement, Scalar, Stage
-from workbench.ir.integers import ceil_div
+from workbench.ir.integers import ceil_div, minimum
 from workbench.ir.kernel import grid, loop_over, real_axes, stage, store
 from workbench.ir.scalar import TRUE, as_scalar, checked, const, guarded, inside, reduce, select
 from workbench.ir.simplify import simplify
 from workbench.ir.types import FLOAT32, INT32, INT64, is_float, value_range
 from workbench.ops.broadcasting import with_item
+from workbench.ops.reductions import Stages
 from workbench.ops.views import first_that_holds
 
 type Row = Callable[[Int | Scalar], Scalar]  # the element at a position
@@ -23,6 +24,7 @@ type Row = Callable[[Int | Scalar], Scalar]  # the element at a position
 _SHORT_ROW = 256  # up to here, comparing all pairs in vectors beats a radix sort
 _FEW = 5  # and up to here, a pass for each result beats both
 _GROUP, _LONG_PASSES = 32, 1 << 14  # from so many keys times results on, looking at groups first pays
+_LONG_ROW, _LONG_GROUP = 1 << 16, 1 << 12
 _SORT_BITS, _SELECT_BITS = 4, 8
 _BLOCK, _WORD = (1 << _SORT_BITS) - 1, np.dtype(np.uint64)
 
@@ -43,17 +45,30 @@ class ArgReduce(Operator):
     def define(self, *inputs: Buffer) -> Kernel:
         (x,) = inputs
         index = grid(x.shape)
-        along, element, best = index[self.axis], x[index], Buffer("best", x.dtype, ())
-        wins = element.eq(best[()]) | element.ne(element) if is_float(x.dtype) else element.eq(best[()])
-        loser = 0 if self.last else x.shape[self.axis] - 1
-        position = reduce("max" if self.last else "min", [along], select(wins, as_scalar(along), loser))
+        along, length, stages = index[self.axis], x.shape[self.axis], Stages()
+
+        def row(position: Int | Scalar) -> Scalar:
+            return x[with_item(index, self.axis, position)]
+
+        if isinstance(length, int) and length >= _LONG_ROW:  # the second pass then reads just the group that wins
+            group, member = Axis("group", ceil_div(length, _LONG_GROUP)), Axis("member", _LONG_GROUP)
+            start = minimum(_LONG_GROUP * group, length - _LONG_GROUP)  # the last one overlaps
+            peak = stages.keep("peaks", reduce(self.kind, [member], row(start + member)), [group])
+            best = stages.keep("best", reduce(self.kind, [group], peak))
+            first = stages.keep("first", self.winner(peak, best, group, as_scalar(start), length - _LONG_GROUP))
+            at = checked(first + member, length)
+            position = first + self.winner(row(at), best, member, as_scalar(member), _LONG_GROUP - 1)
+        else:
+            best = stages.keep("best", reduce(self.kind, [along], row(along)))
+            position = self.winner(row(along), best, along, as_scalar(along), length - 1)
         kept = [*index[: self.axis], *[0] * self.keepdims, *index[self.axis + 1 :]]
         result = Buffer("out0", INT64, (*x.shape[: self.axis], *[1] * self.keepdims, *x.shape[self.axis + 1 :]))
-        stages = (
-            stage((), store(best, (), reduce(self.kind, [along], element))),
-            stage((), store(result, kept, position)),
-        )
-        return Kernel(inputs, (result,), real_axes(kept), stages)
+        return Kernel(inputs, (result,), real_axes(kept), (*stages.stages, stage((), store(result, kept, position))))
+
+    def winner(self, element: Scalar, best: Scalar, along: Int, place: Scalar, greatest: Int) -> Scalar:
+        """The first or last `place` at which an element is the best."""
+        wins = element.eq(best) | element.ne(element) if is_float(element.dtype) else element.eq(best)
+        return reduce("max" if self.last else "min", [along], select(wins, place, 0 if self.last else greatest))
 
     def requirements(self, *inputs: Buffer) -> Iterable[Requirement]:
         yield Requirement(1, "<=", inputs[0].shape[self.axis], f"{self.label} needs at least one element")
