@@ -1,7 +1,5 @@
 """Comparing an import with the module itself, since PyTorch's exporter gets some calls wrong without a word."""
 
-import copy
-
 import torch
 
 from workbench.backends.reference import ReferenceProgram
@@ -9,8 +7,6 @@ from workbench.errors import CompileError, ModelError
 from workbench.frontends.torch.arrays import to_array, to_tensor
 from workbench.frontends.torch.exporter import Tensors
 from workbench.ir import Graph
-from workbench.pytorch.modes import Call, run_on_copies
-from workbench.transforms.gradients.seeding import SEED
 
 _TOLERANCE, _NARROW_TOLERANCE, _NOISE = 1e-3, 0.1, 1e-5
 _STRAY_SHARE = 0.01  # rounding may put so many elements on the other side of a threshold
@@ -35,14 +31,8 @@ def _fault(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> str
     return f"is {found[*first]:.6g} at {first}, not {expected[*first]:.6g}"
 
 
-def check_import(graph: Graph, module: torch.nn.Module, call: Call, inputs: Tensors) -> None:
-    """On the examples. It takes a module that draws no random numbers, can be copied, and whose operators all exist."""
-    if SEED in graph.inputs:
-        return
-    try:
-        _, expected = run_on_copies(copy.deepcopy(module), call, inputs)
-    except Exception:  # the module's own code runs here, on examples of which only the shapes had to be valid
-        return
+def check_import(graph: Graph, inputs: Tensors, expected: Tensors) -> None:
+    """Against the module's own results for the examples."""
     try:
         program = ReferenceProgram(graph)
     except CompileError:  # it can still be looked at, and compiling says what is missing

@@ -15,7 +15,7 @@ from workbench.frontends.torch import import_module
 from workbench.frontends.torch.exporter import Dynamic, Tensors
 from workbench.ir.graph import close_match
 from workbench.pytorch.checking import check_import
-from workbench.pytorch.modes import has_two_modes
+from workbench.pytorch.modes import has_two_modes, run_a_copy
 from workbench.pytorch.signature import ModuleSignature, fixed, flatten
 from workbench.signatures import signature_of
 from workbench.transforms.gradients.seeding import SEED, with_seed
@@ -101,9 +101,11 @@ def open_module(
 
     exported = import_module(module, partial(call, module), inputs, dynamic, frozen=frozen)
     graph, (result, names) = with_seed(exported.graph), returned[-1]
-    if check:
-        check_import(graph, module, call, inputs)
-    bound_to_mode = SEED in graph.inputs or (not any_mode and has_two_modes(module, call, inputs))
+    is_random = SEED in graph.inputs
+    own = None if is_random else run_a_copy(module, call, inputs)
+    if check and own:
+        check_import(graph, inputs, own.results)
+    bound_to_mode = is_random or (not any_mode and has_two_modes(own, module, call, inputs))
     signature = ModuleSignature(
         tuple(Parameter(name, int(inspect.Parameter.POSITIONAL_OR_KEYWORD), slot) for name, slot in slots.items()),
         renamed(result, dict(zip(names, graph.outputs, strict=False))),

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import BaseTorchFunctionMode
@@ -26,21 +26,31 @@ class _Log(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def run_on_copies(module: torch.nn.Module, call: Call, inputs: Tensors) -> tuple[list[str], Tensors]:
-    """The operators that a call runs, and its results. The inputs are copied; the module should be a copy."""
+class Run(NamedTuple):
+    operators: list[str]
+    results: Tensors
+
+
+def run_a_copy(module: torch.nn.Module, call: Call, inputs: Tensors, *, other_mode: bool = False) -> Run | None:
+    """A copy, as a call may write to buffers and inputs. None if the module cannot be copied or run."""
     tensors = {name: each.detach().clone() for name, each in inputs.items()}
-    # Under a function mode, PyTorch's own layers do not take their shortcuts for inference.
-    with torch.random.fork_rng(devices=[]), torch.no_grad(), BaseTorchFunctionMode(), _Log() as log:
-        results = call(module, tensors)
-    return log.entries, results
-
-
-def has_two_modes(module: torch.nn.Module, call: Call, inputs: Tensors) -> bool:
-    """It runs copies, as a call may write to buffers and inputs."""
     try:
-        operators, results = run_on_copies(copy.deepcopy(module), call, inputs)
-        other_operators, others = run_on_copies(copy.deepcopy(module).train(not module.training), call, inputs)
-        torch.testing.assert_close(results, others, rtol=0, atol=0, equal_nan=True)
-    except Exception:  # the module's own code runs here; unless both modes are seen to agree, they may differ
+        copied = copy.deepcopy(module)
+        if other_mode:
+            copied.train(not module.training)
+        # Under a function mode, PyTorch's own layers do not take their shortcuts for inference.
+        with torch.random.fork_rng(devices=[]), torch.no_grad(), BaseTorchFunctionMode(), _Log() as log:
+            return Run(log.entries, call(copied, tensors))
+    except Exception:  # the module's own code runs here, on examples of which only the shapes had to be valid
+        return None
+
+
+def has_two_modes(own: Run | None, module: torch.nn.Module, call: Call, inputs: Tensors) -> bool:
+    """`own` is the run in the mode that it is in. Unless both modes are seen to agree, they may differ."""
+    if own is None or (other := run_a_copy(module, call, inputs, other_mode=True)) is None:
         return True
-    return operators != other_operators
+    try:
+        torch.testing.assert_close(own.results, other.results, rtol=0, atol=0, equal_nan=True)
+    except Exception:  # results of another structure do not raise an AssertionError
+        return True
+    return own.operators != other.operators
