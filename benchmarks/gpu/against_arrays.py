@@ -59,7 +59,7 @@ def prepare(name: str, alone: bool, profile: bool) -> Callable[[], Row]:
 
 
 def prepare_idiom(name: str, alone: bool, profile: bool) -> Callable[[], Row]:
-    """One of `benchmarks.idioms`, which nothing was tuned for. NumPy judges it."""
+    """One of `benchmarks.idioms`. NumPy judges it."""
     import cupy
 
     (function, make), contest = IDIOMS[name], Contest(name)

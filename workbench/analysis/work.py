@@ -2,10 +2,17 @@
 
 from functools import lru_cache
 
-from workbench.ir import Axis, Buffer, Int, Kernel, Scalar, Sizes
-from workbench.ir.integers import evaluate, product, total
+from workbench.ir import Axis, Buffer, DType, Int, Kernel, Scalar, Sizes
+from workbench.ir.integers import evaluate, is_nonnegative, product, total
 from workbench.ir.primitives import DOTS, PRIMITIVES
-from workbench.ir.types import is_float
+from workbench.ir.types import FLOAT32, is_float
+
+CHUNK_STEPS, _SHORT_SUM = 1024, 8192
+
+
+def is_long_sum(dtype: DType, steps: Int) -> bool:
+    """Whether so many steps must be added up in chunks, or else the error would grow with the length."""
+    return dtype == FLOAT32 and not is_nonnegative(_SHORT_SUM - steps)
 
 
 def _flops_of(node: Scalar) -> int:

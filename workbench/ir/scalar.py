@@ -189,6 +189,11 @@ def guarded(value: Scalar, guard: Scalar, where: Callable[[Scalar], bool] = lamb
     return value if guard is TRUE else rewrite(value, rule)
 
 
+def guarded_or(value: Scalar, guard: Scalar, otherwise: Operand) -> Scalar:
+    """`value` where `guard` holds. Elsewhere it is `otherwise`, and nothing is read."""
+    return select(guard, guarded(value, guard), otherwise)
+
+
 def checked(position: Scalar, extent: Int, guard: Scalar = TRUE) -> Scalar:
     return Scalar("checked", INT64, (guard, position.cast(INT64)), extent)
 

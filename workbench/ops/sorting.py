@@ -12,7 +12,7 @@ import numpy as np
 from workbench.ir import Axis, Buffer, Int, Kernel, Operator, Requirement, Scalar, Stage
 from workbench.ir.integers import ceil_div, minimum
 from workbench.ir.kernel import grid, loop_over, real_axes, stage, store
-from workbench.ir.scalar import TRUE, as_scalar, checked, const, guarded, inside, reduce, select
+from workbench.ir.scalar import TRUE, as_scalar, checked, const, guarded, guarded_or, inside, reduce, select
 from workbench.ir.simplify import simplify
 from workbench.ir.types import FLOAT32, INT32, INT64, is_float, value_range
 from workbench.ops.broadcasting import with_item
@@ -164,8 +164,7 @@ class _Sorter:
 
         def key(position: Int | Scalar) -> Scalar:
             """The padding comes last and has the greatest key, so it is never chosen."""
-            there = simplify(as_scalar(position) < self.length)
-            return select(there, self.keys.load([position], there), last)
+            return guarded_or(self.keys[position], simplify(as_scalar(position) < self.length), last)
 
         minima = _Sorter(lambda group: reduce("min", [member], key(_GROUP * group + member)), groups, self.stages)
         best = minima.smallest(count)
@@ -199,7 +198,7 @@ class _Sorter:
 
         # The padding starts last and has the greatest key, so it stays last.
         real = simplify(inside(each := Axis("i", room), count))
-        first = select(real, guarded(self.keys[order(each)], real), value_range(keys.dtype)[1])
+        first = guarded_or(self.keys[order(each)], real, value_range(keys.dtype)[1])
         self.stages.append(stage([each], store(keys, [each], first), store(places, [each], guarded(order(each), real))))
         for shift in range(0, self.width, _SORT_BITS):
             own = ((keys[i] >> shift) & (digit.extent - 1)).cast(INT64)

@@ -21,7 +21,7 @@ from workbench.transforms import (
     Transform,
     Winograd,
 )
-from workbench.transforms.base import all_ours
+from workbench.transforms.base import all_ours, kinds_in
 from workbench.tuning.optimizing import Step
 from workbench.units import counted, format_bytes
 
@@ -54,13 +54,9 @@ def _lowers_precision(step: Transform) -> bool:
     return all_ours(step) and step.keeps == Keeps.LOWER_PRECISION
 
 
-def _regroups_for_a_target(step: object) -> bool:
+def _regroups_for_a_target(step: Transform) -> bool:
     """Such a step leaves kernels that stand for no operator, and another runtime would run them slowly."""
-    if isinstance(step, Transform):
-        return _regroups_for_a_target((type(step), *vars(step).values()))
-    if isinstance(step, tuple):
-        return any(map(_regroups_for_a_target, step))
-    return any(step is kind for kind in (FoldConstantSums, JoinTaps, SplitSerialStages, StackProducts, Winograd))
+    return not {FoldConstantSums, JoinTaps, SplitSerialStages, StackProducts, Winograd}.isdisjoint(kinds_in(step))
 
 
 def _is_left_out(step: Transform) -> bool:

@@ -5,18 +5,18 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from workbench.analysis.machine import Gpu
+from workbench.analysis.work import is_long_sum
 from workbench.errors import NotApplicable
 from workbench.ir import Axis, Kernel, Node, Scalar, Stage, Store
-from workbench.ir.integers import evaluate, is_nonnegative, product
+from workbench.ir.integers import evaluate, product
 from workbench.ir.primitives import PRIMITIVES, identity_of
 from workbench.ir.scalar import TRUE, apply, const, iterate, loads, rewrite, walk
 from workbench.ir.simplify import substitute
-from workbench.ir.types import FLOAT32
 from workbench.transforms.base import AtNode, Draft, Keeps
 from workbench.transforms.surgery import with_replaced, without_dead_stores
 
 _MOST_SUMS = 4
-_LEAST_POINTS, _LONGEST_FLOAT32_SUM = 256, 8192  # a longer one must be added up in chunks
+_LEAST_POINTS = 256
 
 
 def _summing(kernel: Kernel) -> Stage:
@@ -40,7 +40,7 @@ class SumTogether(AtNode):
         (summed,), loop = total.bound_axes, next(part for part in together.body if part.op == "loop")
         # The lanes will run along the outer axes, so what is read at each step must be the same for all.
         shared = all(load.axes.isdisjoint(kernel.axes) for load in loads(loop) if loop.data in load.axes)
-        accurate = total.dtype != FLOAT32 or is_nonnegative(_LONGEST_FLOAT32_SUM - summed.extent)
+        accurate = not is_long_sum(total.dtype, summed.extent)
         points = (evaluate(product(axis.extent for axis in axes), graph.sizes) for axes in (kernel.axes, [summed]))
         # The long chain of an exp or a logarithm overlaps better in a loop of its own.
         short = all(

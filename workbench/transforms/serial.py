@@ -2,17 +2,18 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Self
 
 from workbench.analysis.addressing import digits_of
 from workbench.analysis.gpu.planner import mapping_for, mapping_seconds
-from workbench.analysis.machine import Gpu
+from workbench.analysis.machine import Gpu, Setting
 from workbench.errors import NotApplicable
 from workbench.ir import Axis, Buffer, Kernel, Node, Scalar, Sizes, Stage, Store, Teams, Tiles
 from workbench.ir.integers import ceil_div, evaluate, product, total
 from workbench.ir.kernel import stage, store, unused_names
 from workbench.ir.primitives import identity_of
-from workbench.ir.scalar import apply, as_scalar, checked, const, guarded, inside, loads, reduce, select
+from workbench.ir.scalar import apply, as_scalar, checked, const, guarded, guarded_or, inside, loads, reduce, select
 from workbench.ir.simplify import simplify, substitute
 from workbench.ir.types import INT64
 from workbench.transforms.base import Draft, Keeps, Transform
@@ -23,8 +24,7 @@ _LEAST_GAIN = 1.5
 
 
 def _or_identity(value: Scalar, there: Scalar, combiner: str) -> Scalar:
-    there = simplify(there)
-    return select(there, guarded(value, there), const(identity_of(combiner, value.dtype), value.dtype))
+    return guarded_or(value, simplify(there), const(identity_of(combiner, value.dtype), value.dtype))
 
 
 class _Splitter:
@@ -143,6 +143,11 @@ class _Splitter:
         return substitute(last.value, {axis: at for axis, at in zip(last.dense_axes, target, strict=True) if axis})
 
 
+@lru_cache(maxsize=1 << 8)
+def _split(kernel: Kernel, steps: int, setting: Setting) -> Kernel:
+    return replace(kernel, stages=tuple(_Splitter(kernel, steps, setting.sizes).stages), schedule=None, mapping=None)
+
+
 @dataclass(frozen=True)
 class SplitSerialStages(Transform):
     """Cut a kernel's long scans, reductions and overwriting scatters into stages whose points are independent.
@@ -173,10 +178,7 @@ class SplitSerialStages(Transform):
                 yield step
 
     def split(self, graph: Draft) -> Kernel:
-        kernel = graph[self.node].kernel
-        return replace(
-            kernel, stages=tuple(_Splitter(kernel, self.steps, graph.sizes).stages), schedule=None, mapping=None
-        )
+        return _split(graph[self.node].kernel, self.steps, graph.setting)
 
     def check(self, graph: Draft) -> None:
         kernel = graph.computed(self.node).kernel

@@ -16,7 +16,7 @@ from workbench.errors import NotApplicable
 from workbench.ir import Axis, Buffer, DType, Int, Node, Scalar, Stage
 from workbench.ir.integers import evaluate, product
 from workbench.ir.kernel import extents, grid, loop_over, real_axes, stage, store
-from workbench.ir.scalar import apply, const, guarded, inside, select
+from workbench.ir.scalar import apply, const, guarded_or, inside, select
 from workbench.ir.simplify import simplify
 from workbench.ir.types import FLOAT32, FLOAT64, value_range
 from workbench.ops import Sort
@@ -65,8 +65,7 @@ def _padding(dtype: DType) -> Scalar:
 
 
 def _padded(key: Scalar, position: Int, length: Int) -> Scalar:
-    there = simplify(inside(position, length))
-    return select(there, guarded(key, there), _padding(key.dtype))
+    return guarded_or(key, simplify(inside(position, length)), _padding(key.dtype))
 
 
 @dataclass(frozen=True)

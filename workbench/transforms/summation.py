@@ -14,7 +14,7 @@ from workbench.ir.builder import merged_origins
 from workbench.ir.integers import ceil_div, evaluate, is_nonnegative, product
 from workbench.ir.kernel import extents, loop_over, stage, store, unused_names
 from workbench.ir.primitives import identity_of
-from workbench.ir.scalar import apply, const, guarded, inside, loads, reduce, select
+from workbench.ir.scalar import apply, const, guarded, guarded_or, inside, loads, reduce, select
 from workbench.ir.simplify import simplify, substitute
 from workbench.transforms.base import Draft, Keeps, Transform
 from workbench.transforms.scheduling import bounded
@@ -120,9 +120,8 @@ class SplitReduction(Transform):
         name = next(unused_names("chunk", {axis.name for axis in operation.node.kernel.all_axes}))
         chunk, step = Axis(name, ceil_div(first.extent, self.chunk)), Axis(first.name, self.chunk)
         position = self.chunk * chunk + step
-        there = simplify(inside(position, first.extent))
-        body = guarded(substitute(reduction.args[0], {first: position}), there)
-        body = select(there, body, const(identity_of(combiner, body.dtype), body.dtype))
+        body, there = substitute(reduction.args[0], {first: position}), simplify(inside(position, first.extent))
+        body = guarded_or(body, there, const(identity_of(combiner, body.dtype), body.dtype))
 
         index = [chunk, *(axis for axis in part.axes if axis in reduction.axes)]
         partial = operation.new_buffer(Buffer("partial", body.dtype, tuple(axis.extent for axis in index)))

@@ -14,6 +14,7 @@ from workbench.ir.simplify import simplify, substitute
 from workbench.ir.types import FLOAT32, FLOAT64
 
 RAW_SCORE = Scalar("variable", FLOAT32, data="product")
+PANEL_BYTES = 128  # of each row of a tile
 _WIDEST_HEAD = 128
 
 
@@ -41,7 +42,7 @@ class TiledKernel:
     @property
     def per_panel(self) -> int:
         """The elements in a row of a tile."""
-        return 128 // self.operands[0].dtype.itemsize
+        return PANEL_BYTES // self.operands[0].dtype.itemsize
 
     @property
     def sum_type(self) -> DType:

@@ -1,12 +1,11 @@
 """What a mapping takes of a multiprocessor's shared memory and registers, and whether a GPU can run it."""
 
-from workbench.analysis.gpu.patterns import FusedAttention, TiledKernel, tiled_form
+from workbench.analysis.gpu.patterns import PANEL_BYTES, FusedAttention, TiledKernel, tiled_form
 from workbench.analysis.machine import Gpu
 from workbench.ir import Buffer, Int, Kernel, Layout, Teams, Tiles
 from workbench.ir.integers import ceil_div, evaluate, total
 from workbench.units import format_bytes
 
-PANEL_BYTES = 128  # of each row of a tile
 _REGISTERS, _RESERVED_BYTES = 1 << 16, 1024  # of a multiprocessor, and of shared memory for each block
 TEAM_THREADS = 1024  # on a multiprocessor; left alone, the compiler would take registers from most of them
 _SMALL_LOCAL = 32  # elements that a thread alone keeps in registers
@@ -59,6 +58,12 @@ def tile_registers(found: TiledKernel, tiles: Tiles) -> int:
     if isinstance(found, FusedAttention):
         return padded_width(found) + tiles.columns + (100 if split else 40)
     return tiles.columns + 90 if split else tiles.columns * found.sum_type.itemsize // 8 + 56
+
+
+def lag(found: TiledKernel, tiles: Tiles, machine: Gpu) -> int:
+    """How many steps' products run on past the barrier. That takes warpgroups, 16-bit operands and a stage to spare."""
+    is_halved = found.passes == 1 and not isinstance(found, FusedAttention)
+    return int(machine.capability == 90 and is_halved and tiles.stages > 3)
 
 
 def resident_blocks(found: TiledKernel, tiles: Tiles, machine: Gpu) -> int:

@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from workbench.analysis.gpu.patterns import FusedAttention, TiledKernel
-from workbench.analysis.gpu.resources import padded_width, resident_blocks
+from workbench.analysis.gpu.resources import lag, padded_width, resident_blocks
 from workbench.analysis.gpu.team_time import instructions
 from workbench.analysis.machine import Gpu
 from workbench.ir import Sizes, Tiles
@@ -66,7 +66,7 @@ def tile_work(found: TiledKernel, tiles: Tiles, sizes: Sizes, machine: Gpu) -> n
     tensor = tiles.rows * tiles.columns * summed * passes / rate
     sums, is_split = tiles.rows * width / 128, tiles.split > 1
     epilogue = sums / tiles.split * (4 + instructions(found.epilogue.body))
-    lags = machine.capability == 90 and family(found) == "16-bit product" and tiles.stages > 3
+    lags = lag(found, tiles, machine)
     ahead = tiles.stages - 1 - lags
     per_thread = fetched * 8 / tiles.threads * (1 + instructions(list(walk(found.operands[:2]))) / 8)
     each_step = (tensor, fetched, tiles.columns, scores, 1, 1 / ahead, ahead == 1, not lags, per_thread, tiles.rows)

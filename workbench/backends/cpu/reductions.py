@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from workbench.analysis.addressing import stride
+from workbench.analysis.work import CHUNK_STEPS, is_long_sum
 from workbench.backends.cpu.vectors import VectorPrinter
 from workbench.backends.printer import c_type
 from workbench.ir import Axis, Int, Scalar
@@ -29,10 +30,8 @@ from workbench.ir.scalar import (
     walk,
 )
 from workbench.ir.simplify import simplify_node, substitute
-from workbench.ir.types import BOOL, FLOAT32, FLOAT64, INT32
+from workbench.ir.types import BOOL, FLOAT64, INT32
 
-# A float32 sum of more steps than this is added up in chunks, so that its error does not grow with its length.
-_SHORT_SUM, _CHUNK = 8192, 1024
 _LONG_BURST = 256  # steps whose prefetches are too many to issue at once
 _LONG_DIGIT = 16
 _MOST_ZEROS = 1 << 14
@@ -159,7 +158,7 @@ class ReductionPrinter(VectorPrinter):
         (combiner, axes), (body,) = node.data, node.args
         vector = self.is_vector(node) if vector is None else vector
         steps = product(axis.extent for axis in axes)
-        chunked = combiner == "add" and node.dtype == FLOAT32 and not is_nonnegative(_SHORT_SUM - steps)
+        chunked = combiner == "add" and is_long_sum(node.dtype, steps)
         # A product's totals stay narrow: they are as many as the registers, and two levels already beat BLAS.
         narrow = block.row is not None and self.lane_reduction is None
         wide = Scalar("reduce", FLOAT64, node.args, node.data) if chunked and not narrow else node
@@ -170,17 +169,17 @@ class ReductionPrinter(VectorPrinter):
                 loops.enter_context(self.loop(axis, axis.extent))
             inner, (length, body) = axes[-1], self.shortened(node)
             pointers = self.hoist_pointers(body, inner, block)
-            chunk = loop_over(f"({inner.name} chunk)", ceil_div(inner.extent, _CHUNK)) if chunked else 0
-            loops.enter_context(self.loop(chunk, ceil_div(inner.extent, _CHUNK)))
+            chunk = loop_over(f"({inner.name} chunk)", ceil_div(inner.extent, CHUNK_STEPS)) if chunked else 0
+            loops.enter_context(self.loop(chunk, ceil_div(inner.extent, CHUNK_STEPS)))
             running = self.start("acc", node, block, vector=vector) if chunked else total
-            stop = minimum(length, _CHUNK * chunk + _CHUNK) if chunked else length
+            stop = minimum(length, CHUNK_STEPS * chunk + CHUNK_STEPS) if chunked else length
             within = [part for part in walk([body], lambda part: not part.bound_axes) if part.op == "reduce"]
             prefetch = self.prefetch if block.row and not within else None
             if prefetch and body.op in DOTS and self.lanes <= 8 and not is_nonnegative(inner.extent - _LONG_BURST):
                 # Without VNNI a step has twice the instructions, and the core can issue no more beside them.
                 self.code.line(f"{prefetch[0]} = prefetch_run({prefetch[0]}, {prefetch[1]} * ({self.integer(stop)}));")
                 prefetch = None
-            with self.loop(inner, stop, _CHUNK * chunk, hint="ROLLED " if block.row else ""):
+            with self.loop(inner, stop, CHUNK_STEPS * chunk, hint="ROLLED " if block.row else ""):
                 nested = {part: self.accumulate(part, block) for part in within if block.row and part not in self.names}
                 if prefetch:
                     self.code.line(f"PREFETCH({prefetch[0]}), {prefetch[0]} += {prefetch[1]};")

@@ -61,19 +61,18 @@ INLINE void attention(idx length, FetchQueries fetch_queries, FetchKeys fetch_ke
     f32 results[width / 2] = {}, peaks[2] = {-infinity(), -infinity()}, totals[2] = {};
     i32 slot = 0, freed = (stages - 1) * slot_bytes;
     ROLLED for (idx step = 0; step < steps; step++) {
-        const i32 next = slot + slot_bytes == stages * slot_bytes ? 0 : slot + slot_bytes;
+        const i32 next = slot_after<stages, slot_bytes>(slot);
         const char *const corrected = corrections + (step & 1) * slot_bytes;
         f32 weights[keys / 2] = {}, mixed[width / 2] = {}, fading[2];
         multiply_tiles<kind, Queries::rows, keys, depth_steps>(weights, queries, slots + slot, corrected, false);
         fetch(step + stages - 1, slots + freed);
         const idx start = keys * step + own_column(0), left = length - start; /* of this thread's keys */
-        const auto distance = [](i32 sum) INLINED { return sum / 4 * 8 + sum % 2; };
         const bool is_whole = keys * (step + 1) <= length;
         /* `sync_warp` keeps the compiler from folding the last step's extra work into every step. */
         if (is_whole) {
-            UNROLL for (i32 each = 0; each < keys / 2; each++) prepare(each, start + distance(each));
+            UNROLL for (i32 each = 0; each < keys / 2; each++) prepare(each, start + past_first_column(each));
         } else {
-            UNROLL for (i32 each = 0; each < keys / 2; each++) prepare(each, index_min(start + distance(each), length - 1));
+            UNROLL for (i32 each = 0; each < keys / 2; each++) prepare(each, index_min(start + past_first_column(each), length - 1));
             sync_warp();
         }
         await_products(weights);
@@ -83,7 +82,7 @@ INLINE void attention(idx length, FetchQueries fetch_queries, FetchKeys fetch_ke
         if (!is_whole) {
             sync_warp();
             UNROLL for (i32 each = 0; each < keys / 2; each++)
-                if (distance(each) >= left) scores[each] = -infinity();
+                if (past_first_column(each) >= left) scores[each] = -infinity();
         }
         UNROLL for (i32 half = 0; half < 2; half++) {
             f32 peak = peaks[half], total = 0.0f;

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from workbench.analysis.gpu.access import collapsed, is_pack, lanes_of
 from workbench.analysis.gpu.patterns import is_half
+from workbench.analysis.work import CHUNK_STEPS, is_long_sum
 from workbench.backends.code import Code
 from workbench.backends.printer import ScalarPrinter, c_type
 from workbench.ir import Axis, Int, Scalar, Store
-from workbench.ir.integers import ceil_div, is_nonnegative, minimum
+from workbench.ir.integers import ceil_div, minimum
 from workbench.ir.kernel import loop_over
 from workbench.ir.primitives import identity_of
 from workbench.ir.scalar import TRUE, apply, const, invariants, loads, walk
@@ -21,8 +22,6 @@ from workbench.ir.types import BOOL, FLOAT32, FLOAT64, DType, is_float
 _FROM_THE_LIBRARY = frozenset(("exp", "erf", "tanh", "expm1", "log", "log1p"))
 _WRAPPING = frozenset(("add", "sub", "mul", "neg", "fma", "shl", "raw_shl"))
 _UNROLLED_TURNS, _LARGEST_BLOCK = 8, 1024
-# One thread adds up a float32 sum of more steps than this in chunks, so that its error does not grow with its length.
-_CHUNK = 1024
 
 type Place = Callable[[], AbstractContextManager[object]]
 
@@ -252,7 +251,7 @@ class CudaPrinter(ScalarPrinter):
         body, steps = substitute(body, inner.digits), ceil_div(inner.count, crew.size)
         for axis in nested:
             steps = steps * axis.extent
-        chunked = combiner == "add" and node.dtype == FLOAT32 and not is_nonnegative(8 * _CHUNK - steps)
+        chunked = combiner == "add" and is_long_sum(node.dtype, steps)
         with self.when(crew.live):
             for part in invariants(node):
                 if lane not in part.axes and any(each.bound_axes for each in walk([part])):
@@ -261,7 +260,7 @@ class CudaPrinter(ScalarPrinter):
             with ExitStack() as loops:
                 for axis in nested:
                     loops.enter_context(self.shared_loop(axis, axis.extent, ALONE))
-                length = _CHUNK * crew.size
+                length = CHUNK_STEPS * crew.size
                 chunk = loop_over(f"(chunk of {axes[-1].name})", ceil_div(inner.count, length)) if chunked else 0
                 loops.enter_context(self.loop(chunk, ceil_div(inner.count, length)))
                 running = self._accumulators("acc", combiner, node.dtype, lane) if chunked else result

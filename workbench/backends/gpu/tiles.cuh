@@ -11,16 +11,14 @@
 
 namespace gpu {
 
-#ifdef WARPGROUPS
-constexpr bool has_warpgroups = true;
-#else
-constexpr bool has_warpgroups = false;
-#endif
-
 INLINE u32 lane() { return (u32)thread() % 32; }
 INLINE u32 warp() { return (u32)thread() / 32; }
 INLINE u32 own_row(i32 half) { return 16 * warp() + lane() / 4 + 8 * half; }
-INLINE u32 own_column(i32 sum) { return sum / 4 * 8 + lane() % 4 * 2 + sum % 2; }
+INLINE i32 past_first_column(i32 sum) { return sum / 4 * 8 + sum % 2; }
+INLINE u32 own_column(i32 sum) { return past_first_column(sum) + lane() % 4 * 2; }
+
+/* The stages take turns at so many slots of shared memory. */
+template <i32 stages, i32 bytes> INLINE i32 slot_after(i32 slot) { return slot + bytes == stages * bytes ? 0 : slot + bytes; }
 
 /* Eight rows of one chunk then lie in different banks. */
 INLINE u32 swizzled(u32 row, u32 chunk) { return 128 * row + 16 * (chunk ^ row % 8); }
@@ -163,17 +161,16 @@ template <i32 rows, i32 columns, i32 split, class Sum> INLINE void park(const Su
 
 /* Parks one tile of a matrix product. `fetch(step, tile)` starts filling a tile with one panel of an operand, several
    steps ahead. A `constant` operand is fetched while the previous kernel still runs. */
-template <Kind kind, class Left, class Right, i32 stages, i32 split, bool constant_left, bool constant_right,
+template <Kind kind, class Left, class Right, i32 stages, i32 lag, i32 split, bool constant_left, bool constant_right,
           class FetchLeft, class FetchRight>
 INLINE void product(idx all_steps, FetchLeft fetch_left, FetchRight fetch_right) {
-    /* Given a stage to spare, a step's products run on past the barrier, and the tensor cores never pause. */
-    constexpr i32 lag = has_warpgroups && (kind == float16 || kind == bfloat16) && stages > 3, ahead = stages - 1 - lag;
+    /* With a `lag`, a step's products run on past the barrier, and the tensor cores never pause. */
+    constexpr i32 ahead = stages - 1 - lag;
     constexpr i32 columns = Right::rows, slot_bytes = Left::bytes + Right::bytes;
     /* The fence may wait for all of a thread's copies, so the newest start after it. */
     constexpr bool fetch_last = ahead > 1;
     const idx rank = (u32)block() % split, first = all_steps * rank / split, steps = all_steps * (rank + 1) / split - first;
     char *const lefts = shared(), *const rights = lefts + Left::bytes, *const corrections = lefts + stages * slot_bytes;
-    const auto after = [](i32 slot) INLINED { return slot + slot_bytes == stages * slot_bytes ? 0 : slot + slot_bytes; };
     const auto fetch = [&](idx step, i32 slot) INLINED {
         if (step < steps) fetch_left(first + step, lefts + slot), fetch_right(first + step, rights + slot);
         commit_copies();
@@ -197,7 +194,7 @@ INLINE void product(idx all_steps, FetchLeft fetch_left, FetchRight fetch_right)
     typename Summed<kind>::Type sums[columns / 2] = {}, recent[columns / 2] = {};
     i32 slot = 0, freed = ahead * slot_bytes;
     ROLLED for (idx step = 0; step < steps; step++) {
-        const i32 odd = step & 1, next = after(slot);
+        const i32 odd = step & 1, next = slot_after<stages, slot_bytes>(slot);
         if constexpr (kind == float64) multiply_doubles<columns>(recent, lefts + slot, rights + slot);
         else multiply_tiles<kind, Left::rows, columns, 4>(recent, lefts + slot, rights + slot,
                                                           corrections + odd * Right::bytes, kind != tf32 || odd);
@@ -211,7 +208,7 @@ INLINE void product(idx all_steps, FetchLeft fetch_left, FetchRight fetch_right)
         if (kind == tf32 && (odd || step + 1 == steps))
             UNROLL for (i32 each = 0; each < columns / 2; each++) sums[each] += recent[each];
         sync_block();
-        freed = after(freed), slot = next;
+        freed = slot_after<stages, slot_bytes>(freed), slot = next;
     }
     if constexpr (lag) await_products(recent), sync_block();
     if constexpr (kind == tf32) park<Left::rows, columns, split>(sums);

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from workbench.analysis.addressing import digits_of
 from workbench.analysis.gpu.access import is_pack, reads_along
 from workbench.analysis.gpu.patterns import RAW_SCORE, FusedAttention, MatrixProduct, TiledKernel, total_of
-from workbench.analysis.gpu.resources import padded_width, resident_blocks, tile_bytes
+from workbench.analysis.gpu.resources import lag, padded_width, resident_blocks, tile_bytes
 from workbench.analysis.machine import Gpu
 from workbench.backends.gpu.function import Function, KernelCode
 from workbench.backends.gpu.instructions import forms_for
@@ -36,7 +36,7 @@ class TileFunction(Function):
     ) -> None:
         super().__init__(kernel, constants)
         self.found, self.tiles = found, tiles
-        self.resident = resident_blocks(found, tiles, machine)
+        self.resident, self.lag = resident_blocks(found, tiles, machine), lag(found, tiles, machine)
         self.per_panel, self.per_chunk = found.per_panel, found.per_panel // 8
         self.lane, self.tile_row = Axis("(lane)", self.per_chunk), Axis("(tile row)", 256)
         self.row_tile = loop_over("(row tile)", ceil_div(found.rows.extent, tiles.rows))
@@ -208,7 +208,8 @@ class ProductFunction(TileFunction):
                 strict=True,
             )
             early = (all(load.data.name in self.constants for load in loads(value)) for value in found.operands)
-            settings = [f"gpu::{found.kind}", *kinds, tiles.stages, tiles.split, *(str(e).lower() for e in early)]
+            settings = [f"gpu::{found.kind}", *kinds, tiles.stages, self.lag, tiles.split]
+            settings += [str(each).lower() for each in early]
             arguments = ", ".join([out.integer(steps), *fetches])
             self.code.line(f"gpu::product<{', '.join(map(str, settings))}>({arguments});")
             self.epilogue(tiles.columns, tiles.columns * column_tile, rank)
