@@ -35,6 +35,10 @@ def is_integer(dtype: DType) -> bool:
     return "int" in dtype.name
 
 
+def is_half(dtype: DType) -> bool:
+    return dtype.name in ("float16", "bfloat16")
+
+
 def is_narrow(dtype: DType) -> bool:
     """Whether this is a number type for storage only, such as float16 or int4. Each takes at least a byte."""
     return dtype not in _NATIVE and dtype.itemsize <= 2 and (is_float(dtype) or is_integer(dtype))

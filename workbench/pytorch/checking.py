@@ -7,6 +7,7 @@ from workbench.errors import CompileError, ModelError
 from workbench.frontends.torch.arrays import to_array, to_tensor
 from workbench.frontends.torch.exporter import Tensors
 from workbench.ir import Graph
+from workbench.ir.types import is_half
 
 _TOLERANCE, _NARROW_TOLERANCE, _NOISE = 1e-3, 0.1, 1e-5
 _STRAY_SHARE = 0.01  # rounding may put so many elements on the other side of a threshold
@@ -38,7 +39,7 @@ def check_import(graph: Graph, inputs: Tensors, expected: Tensors) -> None:
     except CompileError:  # it can still be looked at, and compiling says what is missing
         return
     found = program({name: to_array(name, each.cpu()) for name, each in inputs.items()})
-    is_narrow = any(value.type.dtype.name in ("float16", "bfloat16") for value in graph.values.values())
+    is_narrow = any(is_half(value.type.dtype) for value in graph.values.values())
     for (name, wanted), array in zip(expected.items(), found.values(), strict=False):
         if fault := _fault(to_tensor(array), wanted.cpu(), _NARROW_TOLERANCE if is_narrow else _TOLERANCE):
             raise WrongImport(

@@ -11,7 +11,7 @@ from workbench.ir import ROW_MAJOR, Axis, Buffer, DType, Int, Kernel, Layout, Sc
 from workbench.ir.integers import axes_of, evaluate
 from workbench.ir.scalar import TRUE, apply, const, index_calls, loads, reduce, rewrite, select, walk
 from workbench.ir.simplify import simplify, substitute
-from workbench.ir.types import FLOAT32, FLOAT64
+from workbench.ir.types import FLOAT32, FLOAT64, is_half
 
 RAW_SCORE = Scalar("variable", FLOAT32, data="product")
 PANEL_BYTES = 128  # of each row of a tile
@@ -21,10 +21,6 @@ _WIDEST_HEAD = 128
 def total_of(dtype: DType) -> Scalar:
     """In an epilogue, the finished sum."""
     return Scalar("variable", dtype, data="total")
-
-
-def is_half(dtype: DType) -> bool:
-    return dtype.name in ("float16", "bfloat16")
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass
 
 from workbench.analysis.gpu.access import collapsed, is_pack, lanes_of
-from workbench.analysis.gpu.patterns import is_half
 from workbench.analysis.work import CHUNK_STEPS, is_long_sum
 from workbench.backends.code import Code
 from workbench.backends.printer import ScalarPrinter, c_type
@@ -16,7 +15,7 @@ from workbench.ir.kernel import loop_over
 from workbench.ir.primitives import identity_of
 from workbench.ir.scalar import TRUE, apply, const, invariants, loads, walk
 from workbench.ir.simplify import substitute
-from workbench.ir.types import BOOL, FLOAT32, FLOAT64, DType, is_float
+from workbench.ir.types import BOOL, FLOAT32, FLOAT64, DType, is_float, is_half
 
 # CUDA's are within 2 ulp, and faster than polynomials, since the hardware helps.
 _FROM_THE_LIBRARY = frozenset(("exp", "erf", "tanh", "expm1", "log", "log1p"))
