@@ -32,6 +32,7 @@ _KERNEL_FLAGS = ("-O1", "-Xclang", "-O1", *(part for flag in _CHECKS for part in
 _HEADING = re.compile(r"KERNEL\((\d+), *\d+\)\s*(?:CLUSTER\((\d+)\))?\s*(\w+)\(")
 _DEREFERENCED_CAST = re.compile(r"\*\((\w[\w<>:, ]*?) ?\*\)")
 _ALIGNMENT = 256
+_MARGIN = 4096  # around each array, so that a near miss never lands in whichever array the allocator put next to it
 _POISON = 0xFF
 _running = threading.RLock()
 
@@ -158,8 +159,8 @@ class EmulatedDevice:
         length = math.prod(shape) * np.dtype(dtype).itemsize
         if length + sum(end - start for start, end in self._extents.copy().items()) > self.memory_bytes:
             raise MemoryError(f"Out of memory allocating {length:,} bytes")
-        buffer = np.full(length + 2 * _ALIGNMENT, _POISON, np.uint8)
-        offset = -buffer.ctypes.data % _ALIGNMENT
+        buffer = np.full(length + 2 * _MARGIN + _ALIGNMENT, _POISON, np.uint8)
+        offset = _MARGIN + -buffer.ctypes.data % _ALIGNMENT
         start = buffer.ctypes.data + offset
         self._extents[start] = start + length
         weakref.finalize(buffer, self._extents.pop, start).atexit = False

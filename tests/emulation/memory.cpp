@@ -142,7 +142,8 @@ static void visit(const char *place, u64 bytes, bool write) {
     if (write || !races(last.read)) (write ? last.write : last.read) = {now, (u64)index_of(self)};
 }
 
-static void touch_global(const void *pointer, u64 bytes, bool write) {
+/* The one array that holds all these bytes, or none if they are in a table of the kernel's own. */
+static Allocation *holder(const void *pointer, u64 bytes, bool write) {
     const u64 address = (u64)pointer;
     i64 low = -1, high = launch.allocation_count;
     while (high - low > 1) {
@@ -155,16 +156,20 @@ static void touch_global(const void *pointer, u64 bytes, bool write) {
         if (!self->follows && follows_a_writer && (write || allocation.written))
             fail("it %s device memory before follow_previous_kernel", verb);
         allocation.written |= write;
-        for (u64 offset = 0; offset < bytes && !has_atomics; offset += 4)
-            visit((const char *)pointer + offset, bytes - offset < 4 ? bytes - offset : 4, write);
-        return;
+        return &allocation;
     }
     void *found[4], *own[4];
-    if (!write && dladdr(pointer, found) && dladdr((void *)launch.entry, own) && found[1] == own[1]) return; /* a table */
+    if (!write && dladdr(pointer, found) && dladdr((void *)launch.entry, own) && found[1] == own[1]) return nullptr;
     if (low < 0) fail("it %s %lld bytes outside device memory, at %p", verb, bytes, pointer);
     const Allocation &near = launch.allocations[low];
     fail("it %s %lld bytes outside device memory, at %lld in an array of %lld", verb, bytes, address - near.start,
          near.end - near.start);
+}
+
+static void touch_global(const void *pointer, u64 bytes, bool write) {
+    if (!holder(pointer, bytes, write)) return;
+    for (u64 offset = 0; offset < bytes && !has_atomics; offset += 4)
+        visit((const char *)pointer + offset, bytes - offset < 4 ? bytes - offset : 4, write);
 }
 
 static inline void touch(const void *pointer, u64 bytes, bool write) {
@@ -182,7 +187,7 @@ void check_atomic(void *place, i32 bytes) {
 
 void prefetch(const char *start, u32 bytes) {
     check_aligned(start, 16, "the start of a prefetch"), check_aligned(start + bytes, 16, "the end of a prefetch");
-    touch_global(start, 1, false), touch_global(start + bytes - 1, 1, false);
+    holder(start, bytes, false);
 }
 
 void start_copy(char *to, const void *from, i32 bytes, bool valid) {

@@ -84,6 +84,7 @@ def test_correct_kernels_run(body, expected):
         (f"{FILL} publish_tiles(); sync_block(); {PRODUCT} sync_block(); {FILL} await_products(sums);", "shared byte"),
         (f"{FILL} publish_tiles(); sync_block(); {PRODUCT} await_products<1>(sums);", "has not awaited"),
         ("prefetch((const char *)x, 2048);", "outside device memory"),
+        ("prefetch((const char *)(x < y ? x : y), 4 * (x < y ? y - x : x - y) + 16);", "outside device memory"),
         (f"{STORE} {MEET}", "may not have started"),
         (f"{MEET} {STORE} y[i] = tile[t]; {MEET}", "a race"),
         ("y[i] = 0; follow_previous_kernel();", "before follow_previous_kernel"),
