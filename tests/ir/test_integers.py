@@ -58,6 +58,16 @@ def test_simplifying_bounding_and_proving_agree_with_brute_force(tree):
         assert expected >= 0 or not is_nonnegative(expression)
 
 
+@settings(max_examples=300)
+@given(st.recursive(st.sampled_from([M, N]) | st.integers(-9, 9), branches, max_leaves=7), st.sampled_from([2, 8, N]))
+def test_rounded_sizes_agree_with_brute_force(tree, divisor):
+    for sign in "+-":
+        rounded = ("//", (sign, tree, ("%", ("*", tree, 1 if sign == "-" else -1), divisor)), divisor)
+        expression = compute(rounded, OURS)
+        for point in ({"m": m, "n": n} for m in range(10) for n in (1, 2, 5, 9)):
+            assert at(expression, point) == compute(rounded, PYTHONS, point)
+
+
 @settings(max_examples=150)
 @given(trees, st.sampled_from([K + 2, 5 - K, (K * 3 + J) % 6, minimum(J, 5), 3]))
 def test_substitution_agrees_with_brute_force(tree, replacement):
@@ -79,6 +89,9 @@ def test_nested_digits_that_sympy_gets_wrong():
         ((16 * J + Axis("lane", 16)) // 64, J // 4),
         (maximum(maximum(M - 2, 0) - 2, 0), maximum(M - 4, 0)),
         (minimum(minimum(M, 512), M), minimum(M, 512)),
+        (-(-M // 8), (M + 7) // 8),
+        ((M - 3 - (M - 3) % 8) // 8, (M - 3) // 8),
+        ((M + -M % 8) * N // 8, (M + 7) // 8 * N),
     ],
 )
 def test_equal_sizes_are_one_expression(built, expected):

@@ -256,6 +256,13 @@ def _divmod(value: Int, divisor: Int) -> tuple[Int, Int]:
 
 def _irreducible_divmod(value: Int, divisor: Int) -> tuple[Int, Int]:
     terms = terms_of(value)
+    if not axes_of(value):
+        # A size that was rounded to a multiple, as `n + -n % 8` is, divides exactly.
+        quotient, rest = _long_division(_without_remainders(value), divisor)
+        if rest == 0:
+            return quotient, 0
+        if isinstance(divisor, int) and is_nonnegative(-value):
+            return -ceil_div(-value, divisor), Call("mod", value, divisor)
     if isinstance(divisor, int):
         # Digits below a common factor cannot carry: (16 t + lane) // 64 is t // 4.
         for factor in sorted({math.gcd(coefficient, divisor) for coefficient in terms.values()} - {1}, reverse=True):
@@ -276,16 +283,22 @@ def _irreducible_divmod(value: Int, divisor: Int) -> tuple[Int, Int]:
     return Call("div", value, divisor), remainder
 
 
+def _by_quotient(value: Int, remainder: Call) -> Int:
+    slope, rest = split_linear(value, remainder)
+    return rest + slope * (remainder.left - remainder.left // remainder.right * remainder.right)
+
+
+def _without_remainders(value: Int) -> Int:
+    remainder = next((call for call in calls_of(value) if call.kind == "mod"), None)
+    return value if remainder is None else _without_remainders(_by_quotient(value, remainder))
+
+
 @_remember
 def recombine(value: Int) -> Int:
     """Undo a split into digits: `x // d * d + x % d` becomes `x`."""
-    calls = calls_of(value)
-    for call in calls:
-        if call.kind == "mod":
-            slope, rest = split_linear(value, call)
-            joined = rest + slope * (call.left - call.left // call.right * call.right)
-            if _count_calls(joined) < _count_calls(value):
-                return recombine(joined)
+    for call in calls_of(value):
+        if call.kind == "mod" and _count_calls(joined := _by_quotient(value, call)) < _count_calls(value):
+            return recombine(joined)
     return value
 
 

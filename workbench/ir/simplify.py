@@ -67,8 +67,8 @@ def _as_integers(op: str, operands: list[Int]) -> Scalar | None:
         return None
     left, right = operands
     if op in ("floordiv", "mod", "div", "rem"):
-        rounds_down = op in ("floordiv", "mod") or is_nonnegative(left)
-        if rounds_down and is_nonnegative(right) and not axes_of(right):
+        is_size = is_nonnegative(right) and not axes_of(right)
+        if is_size and (op in ("floordiv", "mod") or is_nonnegative(left) or left % right == 0):
             return as_scalar(left // right if op in ("floordiv", "div") else left % right)
     elif op in ("lt", "le"):
         margin = right - left - int(op == "lt")

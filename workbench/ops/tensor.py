@@ -145,13 +145,16 @@ class Tensor:
         shape = tuple(shape)
         return self if shape == self.shape else self.apply(Expand(shape))
 
-    def slice(self, cuts: dict[int, tuple[Int | None, Int | None, int]]) -> Tensor:
-        """Python's `start:stop:step` along some dimensions."""
+    def slice(
+        self, cuts: dict[int, tuple[Int | None, Int | None, int]], spell: Callable[[Int], Int] = lambda count: count
+    ) -> Tensor:
+        """Python's `start:stop:step` along some dimensions. `spell` may give an equal formula for a cut's length."""
         chosen = {normalize_axis(axis, self.rank): cut for axis, cut in cuts.items()}
         runs = [slice_run(extent, *chosen.get(d, (None, None, 1))) for d, extent in enumerate(self.shape)]
         if all(run == (0, 1, extent) for run, extent in zip(runs, self.shape, strict=True)):
             return self
-        return self.apply(Slice(*zip(*runs, strict=True)))
+        firsts, steps, counts = zip(*runs, strict=True)
+        return self.apply(Slice(firsts, steps, tuple(spell(n) if d in chosen else n for d, n in enumerate(counts))))
 
     def reduce(self, kind: str, axes: Iterable[int] | None = None, keepdims: bool = False) -> Tensor:
         return self.apply(Reduce(kind, normalize_axes(range(self.rank) if axes is None else axes, self.rank), keepdims))

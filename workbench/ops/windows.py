@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from workbench.errors import InvalidGraph
 from workbench.ir import Buffer, Int, Kernel, Operator, Requirement, Scalar, Shape
-from workbench.ir.integers import ceil_div, maximum, minimum, product
+from workbench.ir.integers import Call, ceil_div, maximum, minimum, product
 from workbench.ir.kernel import loop_over, map_kernel
 from workbench.ir.primitives import identity_of
 from workbench.ir.scalar import all_of, as_scalar, const, inside, reduce, select, widened
@@ -31,6 +31,8 @@ class Slide:
         return (self.size - 1) * self.dilation + 1
 
     def count(self, extent: Int) -> Int:
+        if isinstance(extent, Call) and (extent.kind, extent.right) == ("max", 0) and self.count(0) == 0:
+            return self.count(extent.left)  # so that a stack of layers gives one clamp, not one within another
         room = extent + self.before + self.after - self.span
         if not self.ceil:
             return maximum(room // self.stride + 1, 0)

@@ -69,6 +69,7 @@ def test_second_derivatives_even_where_the_first_is_zero():
     [
         (lambda x: x.reduce("mul"), [2, 0, 3], [0, 6, 0]),
         (lambda x: x.reduce("mul"), [2, 0, 0], [0, 0, 0]),
+        (lambda x: (1.0 / x * 0.0).sum(), [0, 1, 2], [0, 0, 0]),
         (lambda x: x.reduce("max"), [3, 1, 3], [0.5, 0, 0.5]),
         (lambda x: x.reshape([1, 1, 3]).apply(Pool("max", (Slide(3),))).sum(), [3, 1, 3], [1, 0, 0]),
         (lambda x: where(x > 0, primitive("log", x), 0).sum(), [-1, 0, 2], [0, 0, 0.5]),

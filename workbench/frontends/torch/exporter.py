@@ -12,6 +12,7 @@ import torch
 
 from workbench.errors import ModelError, WorkbenchError
 from workbench.frontends.onnx import import_model
+from workbench.frontends.torch.arithmetic import TRANSLATIONS
 from workbench.frontends.torch.arrays import to_array
 from workbench.frontends.torch.guards import size_requirements
 from workbench.frontends.torch.respelling import refuse_ignored_arguments, restore_attention_dropout
@@ -77,8 +78,9 @@ def _export(flat: _Flat, inputs: Tensors, dynamic: Dynamic) -> tuple[torch.onnx.
         with _quietly(), torch.enable_grad(), any_size:
             traced = torch.export.export(flat, examples, dynamic_shapes=(shapes,) if dynamic else None, strict=False)
             refuse_ignored_arguments(traced)
+            program = torch.onnx.export(traced, optimize=False, verbose=False, custom_translation_table=TRANSLATIONS)
+            # Only now, as the exporter traces its decompositions too.
             assumed = list(size_requirements(traced, [dynamic.get(name, {}) for name in inputs]))
-            program = torch.onnx.export(traced, dynamo=True, optimize=False, verbose=False)
     except WorkbenchError as error:
         raise ModelError(f"the module cannot be imported: {error}") from None
     except Exception as error:  # the module's own code runs here, and may raise anything

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._sympy.functions import Mod, PythonMod
 
 from workbench.errors import ModelError
 from workbench.ir import Int, Requirement, Symbol
@@ -35,8 +36,14 @@ _RELATIONS: dict[str, Callable[[Int, Int], tuple[Int, str, Int]]] = {
     ">=": lambda a, b: (b, "<=", a),
     ">": lambda a, b: (b + 1, "<=", a),
 }
-# PyTorch's operators test sizes too, but only to choose among ways to the same result.
 _NOT_THE_MODULE = (Path(torch.__file__).parent, Path(__file__).parent)
+
+
+def _is_about_layout(condition: Any) -> bool:
+    """PyTorch's operators ask whether a size is 0 or 1, or two strides differ, to choose among ways to one result."""
+    if not condition.is_Relational or condition.is_Equality or condition.has(Mod, PythonMod):
+        return False
+    return condition.rel_op == "!=" or any(side in (0, 1) for side in condition.args)
 
 
 def _integer(expression: Any, symbols: Mapping[Any, Symbol]) -> Int:
@@ -50,7 +57,7 @@ def _integer(expression: Any, symbols: Mapping[Any, Symbol]) -> Int:
 def size_requirements(
     traced: torch.export.ExportedProgram, dynamic: Sequence[Mapping[int, str]]
 ) -> Iterator[Requirement]:
-    """What the module's own code assumed of the sizes. `dynamic` names them, for each input in turn."""
+    """What the trace assumed of the sizes. `dynamic` names them, for each input in turn."""
     placeholders = {node.name: node.meta["val"] for node in traced.graph.find_nodes(op="placeholder")}
     examples = [placeholders[name] for name in traced.graph_signature.user_inputs]
     extents = [(x.shape[d], name) for x, names in zip(examples, dynamic, strict=True) for d, name in names.items()]
@@ -58,11 +65,14 @@ def size_requirements(
     symbols = {extent.node._expr: Symbol(name) for extent, name in extents}
     for guard in extents[0][0].node.shape_env.guards if extents else ():
         frame = guard.sloc.framework_loc
-        if any(Path(frame.filename).is_relative_to(folder) for folder in _NOT_THE_MODULE):
+        is_own = not any(Path(frame.filename).is_relative_to(folder) for folder in _NOT_THE_MODULE)
+        if not is_own and _is_about_layout(guard.expr):
             continue
-        where = f"{Path(frame.filename).name}:{frame.lineno}"
+        where = f"{Path(frame.filename).name}:{frame.lineno}" if is_own else f"PyTorch's {frame.name}"
         try:
             sides = _RELATIONS[guard.expr.rel_op](*(_integer(side, symbols) for side in guard.expr.args))
         except (AttributeError, KeyError):
+            if not is_own:
+                continue
             raise ModelError(f"{where} branches on a dynamic size, in a way that cannot be checked later") from None
         yield Requirement(*sides, f"{where} takes another branch than it was traced with")

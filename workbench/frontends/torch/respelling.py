@@ -11,24 +11,24 @@ from typing import Any
 import numpy as np
 import onnx_ir
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import _reduction, functional
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from workbench.errors import ModelError
 from workbench.frontends.onnx import lowers
+from workbench.frontends.torch.resampling import ADAPTIVE_POOLS, DOMAIN, interpolate
 from workbench.ops import Tensor, pointwise
 from workbench.transforms.gradients.scalars import detached
 
-_DOMAIN = "workbench"
 
-
-@lowers("Detach", domain=_DOMAIN)
+@lowers("Detach", domain=DOMAIN)
 def detach(x: Tensor) -> Tensor:
     return pointwise("detach", detached, x)
 
 
 def without_slope(x: torch.Tensor) -> torch.Tensor:
-    return torch.onnx.ops.symbolic(f"{_DOMAIN}::Detach", [x.detach()], dtype=x.dtype, shape=x.shape, version=1)
+    return torch.onnx.ops.symbolic(f"{DOMAIN}::Detach", [x.detach()], dtype=x.dtype, shape=x.shape, version=1)
 
 
 def _batch_norm(call: dict[str, Any]) -> torch.Tensor | None:
@@ -130,6 +130,15 @@ def _cross_entropy(call: dict[str, Any]) -> torch.Tensor | None:
     return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.sum() / shares.sum()
 
 
+def _pad(call: dict[str, Any]) -> torch.Tensor | None:
+    """PyTorch takes what it repeats from the whole input; ONNX from what negative amounts leave of it."""
+    amounts = call["pad"]
+    if call["mode"] not in ("reflect", "replicate") or not any(statically_known_true(each < 0) for each in amounts):
+        return None
+    padded = functional.pad(call["input"], [torch.sym_max(each, 0) for each in amounts], call["mode"])
+    return functional.pad(padded, [torch.sym_min(each, 0) for each in amounts])
+
+
 # Each takes a call's arguments by name, and gives its result, or None if the exporter does it justice.
 _RESPELLED: dict[Callable[..., Any], Callable[[dict[str, Any]], torch.Tensor | None]] = {
     functional.batch_norm: _batch_norm,
@@ -138,6 +147,8 @@ _RESPELLED: dict[Callable[..., Any], Callable[[dict[str, Any]], torch.Tensor | N
     functional.embedding_bag: _embedding_bag,
     functional.cross_entropy: _cross_entropy,
     functional.nll_loss: _nll_loss,
+    functional.interpolate: interpolate,
+    functional.pad: _pad,
 }
 
 
@@ -170,6 +181,7 @@ _BUILT_IN: dict[Callable[..., Any], Callable[..., torch.Tensor]] = {
     functional.scaled_dot_product_attention: _attention,
     torch.logcumsumexp: _logcumsumexp,
     torch.Tensor.logcumsumexp: _logcumsumexp,
+    **ADAPTIVE_POOLS,
 }
 
 # A mode sees such a call as a whole, unless it asks to see the calls within.

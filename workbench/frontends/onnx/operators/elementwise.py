@@ -14,7 +14,7 @@ from workbench.ir.types import FLOAT32, FLOAT64, is_float
 from workbench.ops import Tensor, pointwise, primitive, where
 
 _PRIMITIVES = {
-    **{name: name.lower() for name in ("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Floor", "Ceil", "Round", "Sqrt")},
+    **{name: name.lower() for name in ("Add", "Sub", "Mul", "Neg", "Abs", "Floor", "Ceil", "Round", "Sqrt")},
     **{name: name.lower() for name in ("Exp", "Expm1", "Log", "Log1p", "Sin", "Cos", "Tan", "Asin", "Acos", "Atan")},
     **{name: name.lower() for name in ("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh", "And", "Or", "Xor", "Not")},
     **{f"Bitwise{name}": name.lower() for name in ("And", "Or", "Xor", "Not")},

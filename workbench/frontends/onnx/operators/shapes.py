@@ -2,9 +2,11 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 
 from workbench.errors import ModelError
 from workbench.frontends.onnx.operators.checks import distinct_axes, require
+from workbench.frontends.onnx.operators.spelling import one_if_long_enough, spelled_like
 from workbench.frontends.onnx.registry import integers_in, lowers, sizes_in
 from workbench.ir import Int
 from workbench.ir.integers import ceil_div, maximum, minimum, product, total
@@ -18,7 +20,7 @@ _FAR = (1 << 31) - 1  # exporters that think in int32 end a slice here
 
 @lowers("Reshape")
 def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
-    extents = sizes_in(shape)
+    extents = spelled_like(x, sizes_in(shape))
     if not allowzero and 0 in extents[x.rank :]:
         raise ModelError(f"the shape {extents} copies an extent that {x.type} does not have")
     return x.reshape(x.shape[d] if extent == 0 and not allowzero else extent for d, extent in enumerate(extents))
@@ -54,7 +56,7 @@ def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
 
 @lowers("Expand")
 def expand(x: Tensor, shape: Tensor) -> Tensor:
-    return x.expand(sizes_in(shape))
+    return x.expand(spelled_like(x, sizes_in(shape)))
 
 
 @lowers("Concat")
@@ -82,7 +84,7 @@ def slice_of(
             require(x, extent, "<=", abs(last) - 1, f"its slice is taken to reach the end of {x.type}")
             last <<= 33
         cuts[axis] = first, last, step
-    return x.slice(cuts)
+    return x.slice(cuts, partial(one_if_long_enough, x))
 
 
 @lowers("Split")
