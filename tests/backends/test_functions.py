@@ -59,6 +59,46 @@ def test_float64_over_all_magnitudes():
         assert_within_units(ours, getattr(np, op)(x.astype(np.longdouble)), units[op])
 
 
+def everywhere(dtype, seed):
+    """Random bits, everyday sizes, the neighbours of quarter turns, and the special values."""
+    random, bits = np.random.default_rng(seed), np.dtype(f"u{np.dtype(dtype).itemsize}")
+    turns = (random.integers(-170_000, 170_000, 20_000) * np.longdouble("1.57079632679489661923")).astype(dtype)
+    special = awkward(dtype)
+    pairs = np.tile(special, special.size) if seed else np.repeat(special, special.size)
+    everyday = [random.uniform(-size, size, 20_000).astype(dtype) for size in (1, 10, 100)]
+    return np.concatenate([random.integers(0, np.iinfo(bits).max, 20_000, bits).view(dtype), turns, pairs, *everyday])
+
+
+@pytest.mark.skipif(np.finfo(np.longdouble).nmant <= 52, reason="the exact answers need a wider type")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_shortcuts_past_the_c_library(dtype):
+    units = {"sin": 2.5, "cos": 2.5, "tan": 4.5, "atan": 3, "asin": 4, "acos": 4, "atan2": 3}
+    if dtype == np.float32:
+        units |= dict.fromkeys(("pow", "log2", "log10", "exp2", "cbrt", "sinh", "cosh", "asinh", "atanh"), 1)
+    operands = everywhere(dtype, 0), everywhere(dtype, 1)
+
+    def formula(*values):
+        return [apply(op, *values[: getattr(np, op).nin]) for op in units]
+
+    (found, _), (one_by_one, _) = (run(formula, *operands, vector=vector) for vector in (True, False))
+    for op, ours, scalar in zip(units, found, one_by_one, strict=True):
+        exact = getattr(np, op)(*(each.astype(np.longdouble) for each in operands[: getattr(np, op).nin]))
+        assert_within_units(ours, exact, units[op])
+        np.testing.assert_array_equal(np.signbit(ours[exact == 0]), np.signbit(exact[exact == 0]), op)
+        np.testing.assert_array_equal(ours, scalar, op)
+
+
+def test_results_that_must_be_exact():
+    def ours(op, *operands):
+        return run(lambda *values: [apply(op, *values)], *map(np.float32, operands))[0][0].tolist()
+
+    assert ours("log10", 10.0 ** np.arange(11)) == list(range(11))
+    assert ours("log2", 2.0 ** np.arange(-140, 120)) == list(range(-140, 120))
+    assert ours("pow", [3, 7, 10, 0.25, 0, 1], [2, 5, 9, -1.5, 2.2, 1e30]) == [9, 16807, 1e9, 8, 0, 1]
+    assert ours("cos", [0, np.pi, 2 * np.pi]) == [1, -1, 1]
+    assert ours("atan2", [0, 1, 0], [0, 0, -1]) == np.float32([0, np.pi / 2, np.pi]).tolist()
+
+
 def test_the_sums_in_gelu_are_exact_at_the_ends():
     x = np.concatenate([np.linspace(-50, 50, 200_001), awkward(np.float32)]).astype(np.float32)
     exact = [np.array([math.erfc(-value) for value in x]), 1 + np.tanh(x.astype(np.float64))]

@@ -7,11 +7,10 @@ from workbench.analysis.addressing import lane_stride, repeating_lanes, stride
 from workbench.analysis.edges import edges_of, interior
 from workbench.ir import Axis, Buffer, Nest, Scalar, Sizes, Stage
 from workbench.ir.integers import evaluate
-from workbench.ir.primitives import DOTS, LIBRARY_CALL_CYCLES, PRIMITIVES
+from workbench.ir.primitives import DOTS, LIBRARY_CALL_CYCLES, PRIMITIVES, QUICK_IN_FLOAT32
 from workbench.ir.scalar import loads
 from workbench.ir.types import FLOAT32
 
-_FLOAT32_ONLY = ("erf",)  # for any other type it is a library call
 _ACCESS = 0.5
 _ACCESS_BY_LANE = 0.9  # for each lane of a vector that is not contiguous
 _ACCESS_BY_TRANSPOSE = 4.0
@@ -107,7 +106,7 @@ class StageTimer:
                 arithmetic += trips * (_ACROSS_LANES if self.vector_among(node.data[1]) else _ACCESS)
             elif node.op in PRIMITIVES and node not in fused:
                 cycles = PRIMITIVES[node.op].cycles
-                if node.op in _FLOAT32_ONLY and node.dtype != FLOAT32:
+                if node.op in QUICK_IN_FLOAT32 and node.dtype != FLOAT32:
                     cycles = LIBRARY_CALL_CYCLES
                 arithmetic += trips * cycles
         return max(arithmetic, memory) + 0.1 * min(arithmetic, memory)

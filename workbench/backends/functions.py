@@ -16,7 +16,7 @@ from workbench.ir.scalar import apply, const, select
 from workbench.ir.types import BOOL, FLOAT32, FLOAT64, INT32, is_float, is_narrow
 
 
-def _polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
+def polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
     """Lowest power first."""
     result = const(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
@@ -24,16 +24,16 @@ def _polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
     return result
 
 
-def _bits(x: Scalar) -> Scalar:
+def bits_of(x: Scalar) -> Scalar:
     return x.bitcast(np.dtype(f"i{x.dtype.itemsize}"))
 
 
 def _sign_bit(x: Scalar) -> Scalar:
-    return _bits(const(-0.0, x.dtype))
+    return bits_of(const(-0.0, x.dtype))
 
 
-def _with_sign_of(x: Scalar, magnitude: Scalar) -> Scalar:
-    return (_bits(magnitude) | (_bits(x) & _sign_bit(x))).bitcast(x.dtype)
+def with_sign_of(x: Scalar, magnitude: Scalar) -> Scalar:
+    return (bits_of(magnitude) | (bits_of(x) & _sign_bit(x))).bitcast(x.dtype)
 
 
 def _at_most(x: Scalar, limit: float) -> Scalar:
@@ -60,7 +60,7 @@ def _exp_parts(x: Scalar) -> tuple[Scalar, Scalar]:
     shifted = apply("fma", x, 1.4426950408889634, _ROUNDER)
     whole = shifted - _ROUNDER
     rest = apply("fma", whole, 2.12194440e-4, apply("fma", whole, -0.693359375, x))
-    return _polynomial(rest, _EXP), _bits(shifted) - int(np.float32(_ROUNDER).view(INT32))
+    return polynomial(rest, _EXP), bits_of(shifted) - int(np.float32(_ROUNDER).view(INT32))
 
 
 def _exp(x: Scalar) -> Scalar:
@@ -77,25 +77,25 @@ def _moderate_exp(x: Scalar) -> Scalar:
 
 def _erf(x: Scalar) -> Scalar:
     size = _at_most(abs(x), 4.0)
-    large = 1.0 - _moderate_exp(_polynomial(size, _ERF_LARGE))
-    return _with_sign_of(x, select(size < 1.0, size * _polynomial(size * size, _ERF_SMALL), large))
+    large = 1.0 - _moderate_exp(polynomial(size, _ERF_LARGE))
+    return with_sign_of(x, select(size < 1.0, size * polynomial(size * size, _ERF_SMALL), large))
 
 
 def _one_plus_erf(x: Scalar) -> Scalar:
     """A quotient is a shorter chain than erf's exp of a polynomial. It is exactly 0 or 2 from 4 outwards."""
     size = _at_most(abs(x), 4.0)
-    root = (4.0 - size) * _polynomial(size, _ROOT_OF_ERFC_ABOVE) / _polynomial(size, _ROOT_OF_ERFC_BELOW)
+    root = (4.0 - size) * polynomial(size, _ROOT_OF_ERFC_ABOVE) / polynomial(size, _ROOT_OF_ERFC_BELOW)
     return select(x < 0, root * root, 2.0 - root * root)
 
 
 def _tanh(x: Scalar) -> Scalar:
     size = _at_most(abs(x), 10.0)
     large = 1.0 - 2.0 / (_moderate_exp(size + size) + 1.0)
-    return _with_sign_of(x, select(size < 0.625, size * _polynomial(size * size, _TANH_SMALL), large))
+    return with_sign_of(x, select(size < 0.625, size * polynomial(size * size, _TANH_SMALL), large))
 
 
 def _expm1(x: Scalar) -> Scalar:
-    return select(abs(x) < 0.5, x * _polynomial(x, [1 / math.factorial(n) for n in range(1, 9)]), _exp(x) - 1.0)
+    return select(abs(x) < 0.5, x * polynomial(x, [1 / math.factorial(n) for n in range(1, 9)]), _exp(x) - 1.0)
 
 
 def _log(x: Scalar) -> Scalar:
@@ -103,11 +103,11 @@ def _log(x: Scalar) -> Scalar:
     info = np.finfo(x.dtype)
     digits, terms = int(info.nmant), 4 if x.dtype == FLOAT32 else 10
     tiny = x < float(info.smallest_normal)
-    bits = _bits(select(tiny, x * 2.0 ** (digits + 1), x))
-    exponent = (bits - _bits(const(math.sqrt(0.5), x.dtype))) >> digits
+    bits = bits_of(select(tiny, x * 2.0 ** (digits + 1), x))
+    exponent = (bits - bits_of(const(math.sqrt(0.5), x.dtype))) >> digits
     offset = (bits - (exponent << digits)).bitcast(x.dtype) - 1.0
     ratio = offset / (offset + 2.0)
-    tail = ratio * ratio * _polynomial(ratio * ratio, [2 / (2 * n + 3) for n in range(terms)])
+    tail = ratio * ratio * polynomial(ratio * ratio, [2 / (2 * n + 3) for n in range(terms)])
     whole = select(tiny, exponent - (digits + 1), exponent).cast(INT32).cast(x.dtype)
     finite = apply("fma", whole, math.log(2), offset - ratio * (offset - tail))
     return select(x > 0, select(x < np.inf, finite, x), select(x.eq(0), const(-np.inf, x.dtype), np.nan))
@@ -124,7 +124,7 @@ def _exp_to_one(x: Scalar) -> Scalar:
     shifted = apply("fma", select(x < -88.0, -88.0, x), 1.4426950408889634, _ROUNDER + 127)
     whole = shifted - (_ROUNDER + 127)
     rest = apply("fma", whole, -math.log(2), select(x < -88.0, -88.0, x))
-    return _polynomial(rest, _EXP) * (_bits(shifted) << 23).bitcast(FLOAT32)
+    return polynomial(rest, _EXP) * (bits_of(shifted) << 23).bitcast(FLOAT32)
 
 
 _WIDE_ROUNDER = 1.5 * 2**52
@@ -136,11 +136,11 @@ def _wide_exp_parts(x: Scalar) -> tuple[Scalar, Scalar]:
     """`(m, n)` with exp(x) = (1 + m) 2^n. `n` is a float."""
     whole = apply("fma", x, 1 / math.log(2), _WIDE_ROUNDER) - _WIDE_ROUNDER
     rest = apply("fma", whole, -_LOG_2_LOW, apply("fma", whole, -_LOG_2_HIGH, x))
-    return apply("fma", rest * rest, _polynomial(rest, [1 / math.factorial(n) for n in range(2, 14)]), rest), whole
+    return apply("fma", rest * rest, polynomial(rest, [1 / math.factorial(n) for n in range(2, 14)]), rest), whole
 
 
 def _wide_power_of_two(whole: Scalar) -> Scalar:
-    return (_bits(whole + (_WIDE_ROUNDER + 1023)) << 52).bitcast(FLOAT64)
+    return (bits_of(whole + (_WIDE_ROUNDER + 1023)) << 52).bitcast(FLOAT64)
 
 
 def _wide_exp(x: Scalar) -> Scalar:
@@ -157,7 +157,7 @@ def _wide_expm1(x: Scalar) -> Scalar:
 
 def _wide_tanh(x: Scalar) -> Scalar:
     excess = _wide_expm1(2.0 * _at_most(abs(x), 20.0))
-    return _with_sign_of(x, excess / (excess + 2.0))
+    return with_sign_of(x, excess / (excess + 2.0))
 
 
 def _extreme(wins: Scalar, left: Scalar, right: Scalar) -> Scalar:
@@ -166,13 +166,13 @@ def _extreme(wins: Scalar, left: Scalar, right: Scalar) -> Scalar:
 
 
 def _abs(x: Scalar) -> Scalar:
-    return (_bits(x) & ~_sign_bit(x)).bitcast(x.dtype) if is_float(x.dtype) else select(x < 0, -x, x)
+    return (bits_of(x) & ~_sign_bit(x)).bitcast(x.dtype) if is_float(x.dtype) else select(x < 0, -x, x)
 
 
 def _floor_mod(left: Scalar, right: Scalar) -> Scalar:
     rest = apply("rem", left, right)
     adjusted = select(rest.ne(0) & ((rest < 0) ^ (right < 0)), rest + right, rest)
-    return select(rest.eq(0), _with_sign_of(right, abs(rest)), adjusted) if is_float(left.dtype) else adjusted
+    return select(rest.eq(0), with_sign_of(right, abs(rest)), adjusted) if is_float(left.dtype) else adjusted
 
 
 def _floor_div(left: Scalar, right: Scalar) -> Scalar:
@@ -180,7 +180,7 @@ def _floor_div(left: Scalar, right: Scalar) -> Scalar:
     quotient = (left - rest) / right - (rest.ne(0) & ((rest < 0) ^ (right < 0))).cast(left.dtype)
     if not is_float(left.dtype):
         return quotient
-    return select(right.eq(0), left / right, _with_sign_of(left / right, abs(apply("round", quotient))))
+    return select(right.eq(0), left / right, with_sign_of(left / right, abs(apply("round", quotient))))
 
 
 def _shift(op: str) -> Callable[[Scalar, Scalar], Scalar]:

@@ -81,7 +81,9 @@ def _erf(values: Any) -> Any:
 
 
 LIBRARY_CALL_CYCLES = 200.0
-_FROM_THE_C_LIBRARY = "log2 log10 exp2 cbrt sin cos tan asin acos atan sinh cosh asinh acosh atanh"
+_TRIGONOMETRIC = ("sin", "cos", "tan", "asin", "acos", "atan")
+_THROUGH_FLOAT64 = ("log2", "log10", "exp2", "cbrt", "sinh", "cosh", "asinh", "atanh")
+QUICK_IN_FLOAT32 = frozenset(("erf", "pow", *_THROUGH_FLOAT64))  # in other types, each takes a call to the C library
 
 PRIMITIVES: dict[str, Primitive] = {
     "add": Primitive(2, np.add, infix="+"),
@@ -92,7 +94,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "floordiv": Primitive(2, np.floor_divide, 60),
     "mod": Primitive(2, np.mod, 60),  # the sign of the divisor
     "rem": Primitive(2, np.fmod, 60),  # the sign of the dividend
-    "pow": Primitive(2, _power, LIBRARY_CALL_CYCLES),
+    "pow": Primitive(2, _power, 110),
     "min": Primitive(2, np.minimum, 0.8),  # NaN wins, from either side
     "max": Primitive(2, np.maximum, 0.8),
     "neg": Primitive(1, np.negative),
@@ -110,8 +112,11 @@ PRIMITIVES: dict[str, Primitive] = {
     "tanh": Primitive(1, np.tanh, 9),
     "one_plus_erf": Primitive(1, lambda x: 1 + _erf(x), 6),  # float32 only, to an absolute error
     "one_plus_tanh": Primitive(1, lambda x: 1 + np.tanh(x), 6),
-    **{name: Primitive(1, getattr(np, name), LIBRARY_CALL_CYCLES) for name in _FROM_THE_C_LIBRARY.split()},
-    **{name: Primitive(2, getattr(np, name), LIBRARY_CALL_CYCLES) for name in ("atan2", "hypot")},
+    **{name: Primitive(1, getattr(np, name), 15) for name in _TRIGONOMETRIC},
+    **{name: Primitive(1, getattr(np, name), 55) for name in _THROUGH_FLOAT64},
+    "atan2": Primitive(2, np.atan2, 20),
+    "acosh": Primitive(1, np.acosh, LIBRARY_CALL_CYCLES),
+    "hypot": Primitive(2, np.hypot, LIBRARY_CALL_CYCLES),
     "lt": Primitive(2, np.less, infix="<", result=BOOL),
     "le": Primitive(2, np.less_equal, infix="<=", result=BOOL),
     "eq": Primitive(2, np.equal, infix="==", result=BOOL),

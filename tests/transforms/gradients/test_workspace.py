@@ -77,7 +77,17 @@ def test_second_derivatives_even_where_the_first_is_zero():
         (lambda x: (x.cast(INT32).cast(np.float32) * x).sum(), [0.5, 1.5, 2.5], [0, 1, 2]),
         (lambda x: where(x > -1e9, x.apply(Softmax((0,))), 0).sum(), [-np.inf] * 3, [0, 0, 0]),
     ],
-    ids=["one zero", "two zeros", "tie", "pooled tie", "unused branch", "power 0", "integer", "masked row"],
+    ids=[
+        "one zero",
+        "two zeros",
+        "no cotangent",
+        "tie",
+        "pooled tie",
+        "unused branch",
+        "power 0",
+        "integer",
+        "masked row",
+    ],
 )
 def test_special_points(function, x, expected):
     np.testing.assert_array_equal(run(build(function, x=[3]).gradient(), x=np.float32(x))["x_grad"], expected)

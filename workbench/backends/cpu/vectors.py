@@ -1,17 +1,18 @@
 """Printing bodies whose value differs from lane to lane, with the compiler's vector types."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
 
 from workbench.analysis.addressing import repeating_lanes, stride
 from workbench.backends.code import Code
+from workbench.backends.cpu.shortcuts import shortcut_for
 from workbench.backends.printer import ScalarPrinter, c_type, infix
 from workbench.ir import Axis, DType, Int, Scalar, Store, integers
 from workbench.ir.integers import is_within
-from workbench.ir.scalar import TRUE, apply, as_scalar
+from workbench.ir.scalar import TRUE, apply, as_scalar, select
 from workbench.ir.simplify import substitute
 from workbench.ir.types import BOOL, INT32, INT64, is_float
 
@@ -85,12 +86,30 @@ class VectorPrinter(ScalarPrinter):
             by_lane = node.args and not self.is_vector(node)
             element = f"({node.data}[{self.names.get(self.lane)}]{' != 0' * (node.dtype == BOOL)})"
             return element if by_lane else node.data
+        if node.op == "shortcut":
+            return self.shortcut(node)
         if not self.is_vector(node) or node.op in ("reduce", "loop"):
             return super().compute(node)
         text = self.vector_load(node) if node.op == "load" else self.vector_operation(node)
         if text is None:
             return self.by_lane(node, active_only=node.op in ("load", "checked"))
         return self.declare(self.wish(node), self.type_of(node), text)
+
+    def definition(self, node: Scalar) -> Callable[..., Scalar] | None:
+        if (formula := shortcut_for(node)) is None:
+            return super().definition(node)
+        return lambda *operands: Scalar("shortcut", node.dtype, (*formula(*operands), *operands), node.op)
+
+    def shortcut(self, node: Scalar) -> str:
+        """The end of a helper. A lane's result never depends on what the other lanes hold."""
+        holds, quick, *operands = node.args
+        everywhere = self.value(holds)
+        if self.is_vector(holds):
+            everywhere = f"all_{self.type_of(holds)}({everywhere}, {self.lanes})"
+        with self.block(f"if (__builtin_expect(!{everywhere}, 0))"):
+            from_library = Scalar(f"raw_{node.data}", node.dtype, tuple(operands))
+            self.code.line(f"return {self.value(select(holds, quick, from_library))};")
+        return self.value(quick)
 
     def first_lane(self, position: Scalar) -> str:
         return self.address(substitute(position, {self.lane: 0}))
