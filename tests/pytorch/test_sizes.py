@@ -7,6 +7,7 @@ import pytest
 
 import workbench as wb
 from support import MACHINE, normal
+from workbench.pytorch import compile_backend
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("onnxscript")
@@ -108,6 +109,18 @@ def test_sizes_at_which_pytorch_would_trace_otherwise_are_refused(function, alik
     assert_agrees(program, function, alike)
     with pytest.raises(wb.WorkbenchError, match=r"PyTorch's \w+ takes another branch"):
         program({"x": normal(1, 2, 10, unalike)})
+
+
+def test_torch_compile_at_other_sizes():
+    def function(x):
+        return functional.adaptive_max_pool1d(x, 4, return_indices=True)[0] * -(-x.shape[-1] // 8)
+
+    compiled = torch.compile(function, backend=compile_backend, dynamic=True)
+    x = torch.from_numpy(normal(2, 3, 12))
+    torch.testing.assert_close(compiled(x), function(x))
+    x = torch.from_numpy(normal(2, 3, 20))
+    with pytest.warns(RuntimeWarning, match="does not suit these sizes"):
+        torch.testing.assert_close(compiled(x), function(x))
 
 
 def test_heads_are_known_after_convolutions():

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from workbench.errors import UnmetRequirement
 from workbench.pytorch.checking import WrongImport
 from workbench.pytorch.importing import open_module
 from workbench.pytorch.module import CompiledModule, SharedMemory
@@ -115,4 +116,6 @@ class CapturedGraph:
             results = compiled(*(args[place] for place in self.tensors))
         except SharedMemory:
             return self._left_to_pytorch("it writes to an argument that overlaps another", args)
+        except UnmetRequirement as unmet:
+            return self._left_to_pytorch(f"its import does not suit these sizes ({unmet})", args)
         return tuple(each.unpacked(value, args) for each, value in zip(self.results, results, strict=True))
