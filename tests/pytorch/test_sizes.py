@@ -111,6 +111,26 @@ def test_sizes_at_which_pytorch_would_trace_otherwise_are_refused(function, alik
         program({"x": normal(1, 2, 10, unalike)})
 
 
+def test_an_example_with_a_batch_of_one_fixes_nothing():
+    layers = nn.Conv2d(2, 8, 3, 2), nn.MaxPool2d(3, 2, ceil_mode=True), nn.GroupNorm(2, 8), nn.Flatten(2)
+    stem, block = nn.Sequential(*layers), nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    module = Function(lambda x: block(stem(x).mT))
+    module.layers = nn.ModuleList([stem, block])
+    dynamic = {"x": {0: "batch", 2: "h", 3: "w"}}
+    program = wb.from_torch(module, torch.randn(1, 2, 20, 32), dynamic=dynamic, machine=MACHINE).compile("reference")
+    for shape in ((3, 2, 9, 14), (2, 2, 7, 7), (1, 2, 23, 8)):
+        x = torch.from_numpy(normal(*shape))
+        np.testing.assert_allclose(program({"x": x})["output"], module(x).detach(), rtol=1e-3, atol=1e-4)
+
+
+def test_a_modules_own_branch_for_a_size_of_one_is_kept():
+    module, x = Function(lambda x: x * 2 if x.shape[0] == 1 else x + 1), torch.ones(1, 3)
+    program = wb.from_torch(module, x, dynamic={"x": {0: "batch"}}, machine=MACHINE).compile("reference")
+    np.testing.assert_array_equal(program({"x": x})["output"], module(x))
+    with pytest.raises(wb.WorkbenchError, match="takes another branch"):
+        program({"x": torch.ones(2, 3)})
+
+
 def test_torch_compile_at_other_sizes():
     def function(x):
         return functional.adaptive_max_pool1d(x, 4, return_indices=True)[0] * -(-x.shape[-1] // 8)

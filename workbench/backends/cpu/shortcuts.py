@@ -21,7 +21,7 @@ _MOST_ANGLE = 2.0**18
 def _parts_of_half_pi(count: int) -> list[float]:
     """All but the last have 33 bits, so that their products with a number of quarter turns are exact."""
     ends = [Fraction(math.floor(_HALF_PI * 2 ** (32 + 33 * n)), 2 ** (32 + 33 * n)) for n in range(count - 1)]
-    return [float(end - start) for start, end in zip([0, *ends], [*ends, _HALF_PI], strict=True)]
+    return [float(end - start) for start, end in zip([Fraction(0), *ends], [*ends, _HALF_PI], strict=True)]
 
 
 def _quarter_turns(x: Scalar) -> tuple[Scalar, Scalar, Scalar]:

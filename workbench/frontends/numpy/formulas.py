@@ -67,7 +67,7 @@ def _ignoring_nan(op: str, a: Scalar, b: Scalar) -> Scalar:
 
 def _log_add_exp(a: Scalar, b: Scalar) -> Scalar:
     """Equal infinities would give NaN as their difference."""
-    return select(a.eq(b), a + math.log(2), apply("max", a, b) + apply("log1p", apply("exp", -abs(a - b))))
+    return select(a.eq(b) & abs(a).eq(math.inf), a, apply("max", a, b) + apply("log1p", apply("exp", -abs(a - b))))
 
 
 FORMULAS: dict[str, Formula] = {

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import onnx_ir
 import torch
 from onnxscript import opset18
@@ -51,8 +52,12 @@ def _floor_divide(dividend: Number, divisor: Number) -> Number:
     return op.Div(op.Sub(dividend, op.Mod(dividend, divisor)), divisor)
 
 
-def _as_tensor(number: Number, dtype: int = -1, **placement: object) -> Number:
-    return op.Cast(_exact(number) if _is_float(number) else number, to=onnx_ir.DataType.FLOAT if dtype == -1 else dtype)
+def as_tensor(number: Number, dtype: Any = -1, **placement: object) -> Number:
+    """The exporter passes -1 where no type is given."""
+    dtype = onnx_ir.DataType(onnx_ir.DataType.FLOAT if dtype == -1 else dtype)
+    if isinstance(number, onnx_ir.Value):
+        return op.Cast(number.meta.get(_EXACT, number), to=dtype)
+    return op.Constant(value=onnx_ir.tensor(np.array(number).astype(dtype.numpy())))
 
 
 _ARITHMETIC: dict[Callable[..., Any], Callable[..., Any]] = {
@@ -74,7 +79,7 @@ _COMPARISONS = {
     operator.eq: op.Equal,
     operator.ne: lambda a, b: op.Not(op.Equal(a, b)),
 }
-TRANSLATIONS: dict[Callable[..., Any], Callable[..., Any]] = {
+SIZE_TRANSLATIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     **{function: _keeping_type(formula) for function, formula in _ARITHMETIC.items()},
     **{function: _keeping_type(formula, lambda truth: truth) for function, formula in _COMPARISONS.items()},
     operator.floordiv: _keeping_type(_floor_divide, lambda quotient: _rounded(op.Round(quotient))),
@@ -83,5 +88,5 @@ TRANSLATIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     math.floor: _to_integer(op.Floor),
     math.ceil: _to_integer(op.Ceil),
     math.trunc: _to_integer(op.Identity),
-    torch.ops.aten.scalar_tensor.default: _as_tensor,
+    torch.ops.aten.scalar_tensor.default: as_tensor,
 }

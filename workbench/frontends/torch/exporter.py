@@ -12,16 +12,22 @@ import torch
 
 from workbench.errors import ModelError, WorkbenchError
 from workbench.frontends.onnx import import_model
-from workbench.frontends.torch.arithmetic import TRANSLATIONS
+from workbench.frontends.torch.arithmetic import SIZE_TRANSLATIONS
 from workbench.frontends.torch.arrays import to_array
+from workbench.frontends.torch.formulas import FORMULA_TRANSLATIONS
 from workbench.frontends.torch.guards import size_requirements
-from workbench.frontends.torch.respelling import refuse_ignored_arguments, restore_attention_dropout
+from workbench.frontends.torch.respelling import (
+    refuse_ignored_arguments,
+    restore_attention_dropout,
+    restore_float64_literals,
+)
 from workbench.frontends.torch.training import KeepTraining
 from workbench.ir import Graph, GraphBuilder, Requirement, Stored
 from workbench.ir.kernel import unused_names
 
 type Tensors = dict[str, torch.Tensor]
 type Dynamic = Mapping[str, Mapping[int, str]]  # for an input, the name of the size along some of its dimensions
+type Traced = tuple[torch.onnx.ONNXProgram, list[Requirement]]
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
 _HELD = "module"  # the attribute of the wrapper, which the exporter puts before every name
@@ -68,7 +74,7 @@ def _quietly() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _export(flat: _Flat, inputs: Tensors, dynamic: Dynamic) -> tuple[torch.onnx.ONNXProgram, list[Requirement]]:
+def _export(flat: _Flat, inputs: Tensors, dynamic: Dynamic) -> Traced:
     shapes = tuple(dict.fromkeys(dynamic.get(name, ()), torch.export.Dim.DYNAMIC) for name in inputs)
     # Copies, as tracing takes tensors that share memory to be one input. A `view` may rely on their strides.
     examples = tuple(each.detach().clone() for each in inputs.values())
@@ -78,7 +84,8 @@ def _export(flat: _Flat, inputs: Tensors, dynamic: Dynamic) -> tuple[torch.onnx.
         with _quietly(), torch.enable_grad(), any_size:
             traced = torch.export.export(flat, examples, dynamic_shapes=(shapes,) if dynamic else None, strict=False)
             refuse_ignored_arguments(traced)
-            program = torch.onnx.export(traced, optimize=False, verbose=False, custom_translation_table=TRANSLATIONS)
+            ours = SIZE_TRANSLATIONS | FORMULA_TRANSLATIONS
+            program = torch.onnx.export(traced, optimize=False, verbose=False, custom_translation_table=ours)
             # Only now, as the exporter traces its decompositions too.
             assumed = list(size_requirements(traced, [dynamic.get(name, {}) for name in inputs]))
     except WorkbenchError as error:
@@ -91,6 +98,24 @@ def _export(flat: _Flat, inputs: Tensors, dynamic: Dynamic) -> tuple[torch.onnx.
         raise ModelError(f"PyTorch cannot export the module: {type(cause).__name__}: {reason}") from error
     assert program is not None
     return program, assumed
+
+
+def _export_for_any_size(flat: _Flat, inputs: Tensors, dynamic: Dynamic) -> Traced:
+    """PyTorch may build on a size of 1, if only to spare a copy. A trace of examples twice as large holds for both."""
+    sizes = {size: inputs[name].shape[d] for name, dimensions in dynamic.items() for d, size in dimensions.items()}
+    first = _export(flat, inputs, dynamic)
+    ones = [size for size, extent in sizes.items() if extent == 1]
+    if not (stuck := {size for size in ones if not all(each.holds(sizes | {size: 2}) for each in first[1])}):
+        return first
+    doubled = {
+        name: x.repeat([2 if dynamic.get(name, {}).get(d) in stuck else 1 for d in range(x.ndim)])
+        for name, x in inputs.items()
+    }
+    try:
+        second = _export(flat, doubled, dynamic)
+    except ModelError:  # then the size is tied to another, and stays 1
+        return first
+    return second if all(each.holds(sizes) for each in second[1]) else first
 
 
 def _written(flat: _Flat, program: torch.onnx.ONNXProgram) -> list[bool]:
@@ -133,9 +158,10 @@ def import_module(
 ) -> Exported:
     """Trace `call`, which runs `module` on named tensors. Weights that require a gradient become parameters."""
     flat = _Flat(module, call, list(inputs), frozen)
-    program, assumed = _export(flat, inputs, dynamic)
+    program, assumed = _export_for_any_size(flat, inputs, dynamic)
     graph, results = program.model.graph, flat.results()
     restore_attention_dropout(graph)
+    restore_float64_literals(graph)
     weights, buffers = _weights(graph, module), dict(module.named_buffers())
     named = dict(zip(inputs, graph.inputs, strict=True))
     for name, value in named.items():

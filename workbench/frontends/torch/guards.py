@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._sympy.functions import Mod, PythonMod
+from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
 
 from workbench.errors import ModelError
 from workbench.ir import Int, Requirement, Symbol
@@ -39,11 +39,15 @@ _RELATIONS: dict[str, Callable[[Int, Int], tuple[Int, str, Int]]] = {
 _NOT_THE_MODULE = (Path(torch.__file__).parent, Path(__file__).parent)
 
 
-def _is_about_layout(condition: Any) -> bool:
-    """PyTorch's operators ask whether a size is 0 or 1, or two strides differ, to choose among ways to one result."""
-    if not condition.is_Relational or condition.is_Equality or condition.has(Mod, PythonMod):
-        return False
-    return condition.rel_op == "!=" or any(side in (0, 1) for side in condition.args)
+def _shapes_the_trace(condition: Any) -> bool:
+    """Of PyTorch's own tests, those that fix a size, a count or a remainder do, as in `split`.
+
+    Its others check what our operators check too, or look at strides and at sizes of 0 or 1 to choose a layout.
+    """
+    if condition.is_Equality or condition.has(Mod, PythonMod):
+        return True
+    is_bound = condition.is_Relational and condition.rel_op != "!="
+    return is_bound and condition.has(FloorDiv) and not any(side in (0, 1) for side in condition.args)
 
 
 def _integer(expression: Any, symbols: Mapping[Any, Symbol]) -> Int:
@@ -66,7 +70,7 @@ def size_requirements(
     for guard in extents[0][0].node.shape_env.guards if extents else ():
         frame = guard.sloc.framework_loc
         is_own = not any(Path(frame.filename).is_relative_to(folder) for folder in _NOT_THE_MODULE)
-        if not is_own and _is_about_layout(guard.expr):
+        if not (is_own or _shapes_the_trace(guard.expr)):
             continue
         where = f"{Path(frame.filename).name}:{frame.lineno}" if is_own else f"PyTorch's {frame.name}"
         try:

@@ -111,6 +111,8 @@ def interpolate(call: dict[str, Any]) -> torch.Tensor:
         for d in reversed(range(len(extents))):
             x = _nearest(x, 2 + d, counts[d], scales[d] if by_scale else None, _OFFSETS[mode])
         return x
+    if mode not in ("linear", "bilinear", "trilinear", "bicubic"):
+        return plain
     options = {"cubic": mode == "bicubic", "align_corners": call["align_corners"], "antialias": call["antialias"]}
     attributes: dict[str, Any] = {name: int(bool(value)) for name, value in options.items()}
     if by_scale and not call["align_corners"]:

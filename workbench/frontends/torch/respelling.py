@@ -14,6 +14,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import _reduction, functional
 from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.utils import _pytree as pytree
 
 from workbench.errors import ModelError
 from workbench.frontends.onnx import lowers
@@ -240,12 +241,29 @@ def refuse_ignored_arguments(traced: torch.export.ExportedProgram) -> None:
                 )
 
 
+def _give_constant(graph: onnx_ir.Graph, node: onnx_ir.Node, place: int, value: float) -> None:
+    constant = onnx_ir.node("Constant", [], {"value": onnx_ir.tensor(np.array(value))})
+    graph.insert_before(node, constant)
+    constant.outputs[0].name = f"{node.outputs[0].name}_given"
+    node.replace_input_with(place, constant.outputs[0])
+
+
 def restore_attention_dropout(graph: onnx_ir.Graph) -> None:
     """It is exported with a ratio, but without the flag that turns it on."""
     for node in list(graph):
         if node.op_type == "Dropout" and (len(node.inputs) == 2 or (len(node.inputs) == 3 and node.inputs[2] is None)):
-            flag = onnx_ir.node("Constant", [], {"value": onnx_ir.tensor(np.array(True))})
-            graph.insert_before(node, flag)
-            flag.outputs[0].name = f"{node.outputs[0].name}_training"
             node.resize_inputs(3)
-            node.replace_input_with(2, flag.outputs[0])
+            _give_constant(graph, node, 2, True)
+
+
+def restore_float64_literals(graph: onnx_ir.Graph) -> None:
+    """A call's number, such as `alpha=0.1`, is exported in 32 bits and then cast to the tensors' type."""
+    for node in [each for each in graph if each.op_type in ("Cast", "CastLike") and "node" in each.meta]:
+        call, (source, *_) = node.meta["node"], node.inputs
+        given = onnx_ir.convenience.get_const_tensor(source) if source and source.producer() else None
+        if given is not None and given.dtype == onnx_ir.DataType.FLOAT and not given.shape.rank():
+            numbers = [each for each in pytree.tree_leaves((call.args, call.kwargs)) if type(each) in (int, float)]
+            for number in (*numbers, *(1 / each for each in numbers if each)):  # a norm takes a root
+                if torch.tensor(number, dtype=torch.float32).item() == given.numpy():
+                    _give_constant(graph, node, 0, float(number))
+                    break
