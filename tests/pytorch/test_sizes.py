@@ -58,7 +58,7 @@ FUNCTIONS = {
     "reflect and crop": lambda x: functional.pad(x, (-1, 1, 3, -8), "reflect"),
     "nearest": resized("nearest", scale_factor=0.7),
     "nearest by sizes": resized("nearest", scale_factor=0.7, recompute_scale_factor=True),
-    "nearest twice": resized("nearest", scale_factor=2),
+    "nearest thrice": resized("nearest", scale_factor=3),
     "nearest exact": resized("nearest-exact", size=37),
     "area": resized("area", scale_factor=0.5),
     "bilinear": resized("bilinear", scale_factor=0.7),

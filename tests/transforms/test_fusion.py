@@ -98,6 +98,13 @@ def test_a_spelled_out_softmax_becomes_stages_under_its_rows():
     assert_computes(ws, softmax, n=21)
 
 
+def test_a_small_table_does_not_turn_a_large_map_by_columns():
+    ws = build(lambda x, w: x * exp(exp(w)), x=["n", 300], w=[300], sizes={"n": 5000})
+    ws.optimize("cpu")
+    assert labels(ws) == ["exp+exp", "mul"]
+    assert_computes(ws, lambda x, w: x * np.exp(np.exp(w)), n=5)
+
+
 def test_stages_need_a_shared_axis_and_a_finished_result():
     assert_refuses(build(lambda x: x.apply(Softmax((1,))).sum([0]), x=[9, 9]), FuseStages("softmax", "sum"), "no outer")
     assert_refuses(build(lambda x: exp(x.apply(Scan("add", 1))), x=[9, 9]), FuseStages("scan", "exp"), "scans")

@@ -20,6 +20,7 @@ from workbench.transforms.surgery import Sealed
 LARGEST_BODY = 400
 _LONGEST_LABEL = 4
 _SLENDER = 32
+_TABLE = 256
 # A fused map is computed along the border of a slice too, and then discarded.
 _THIN_BORDER, _FEW_READS = 1.5, 4096
 
@@ -102,6 +103,14 @@ def _fills_an_interior(producer: Node, consumer: Node) -> bool:
         return False
     shifted = [a for p in load.index for a in p.axes if p.integer is not None and not axes_of(p.integer - a)]
     return sorted(shifted, key=str) == sorted(consumer.kernel.axes, key=str)
+
+
+def _by_columns(kernel: Kernel) -> bool:
+    """Whether the outer axes run along the last dimension of the result, and the last stage along earlier ones."""
+    stage = kernel.stages[-1]
+    return any(
+        store.index and store.index[-1].axes and store.index[-1].axes <= set(kernel.axes) for store in stage.stores
+    )
 
 
 def _only_consumer(graph: Draft, node: Node) -> Node | None:
@@ -246,6 +255,9 @@ class FuseStages(Fusion):
         if not (proposal := cls(node.name, consumer.name)).applies(graph):
             return []
         kernel = proposal.stacked(graph).kernel
+        # To spare a small table, such as a resize's weights, a large map would be walked down its columns.
+        if consumer.kernel.is_map and not reduces(consumer.kernel) and _TABLE * passed < others and _by_columns(kernel):
+            return []
         points = evaluate(product(axis.extent for axis in kernel.axes), graph.sizes)
         local_bytes = sum(evaluate(local.type.nbytes, graph.sizes) for local in kernel.locals)
         fits = local_bytes <= graph.machine.core_cache_bytes // 4

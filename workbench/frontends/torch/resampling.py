@@ -39,8 +39,9 @@ def _adaptive_pool(original: Callable[..., Any], rank: int, *, largest: bool) ->
 
     def pool(input: torch.Tensor, output_size: Any, return_indices: bool = False) -> Any:
         counts = _each(output_size, rank)
-        fixed = not any(isinstance(each, torch.SymInt) for each in (*input.shape[-rank:], *counts))
-        if fixed or (not largest and counts == [1] * rank):
+        sides = zip(input.shape[-rank:], counts, strict=True)
+        is_even = all(type(extent) is type(count) is int and extent % count == 0 for extent, count in sides)
+        if counts == [1] * rank or (is_even and not largest):
             return original(input, output_size)
         for axis, count in zip(range(-1, -rank - 1, -1), reversed(counts), strict=True):
             if count is not None:
@@ -104,10 +105,10 @@ def interpolate(call: dict[str, Any]) -> torch.Tensor:
     plain = functional.interpolate(**call)  # PyTorch judges the arguments
     if mode in _OFFSETS:
         if all(
-            any(statically_known_true(n == old * times) for times in (1, 2, 4, 8))
+            any(statically_known_true(n == old * times) for times in range(1, 9))
             for n, old in zip(counts, extents, strict=True)
         ):
-            return plain  # nothing is rounded, and repeating elements needs no table
+            return plain  # these steps round upwards if at all, and repeating elements needs no table
         for d in reversed(range(len(extents))):
             x = _nearest(x, 2 + d, counts[d], scales[d] if by_scale else None, _OFFSETS[mode])
         return x
