@@ -20,7 +20,7 @@ from workbench.transforms.surgery import Sealed
 LARGEST_BODY = 400
 _LONGEST_LABEL = 4
 _SLENDER = 32
-_TABLE = 256
+_TABLE = 256  # a table is so many times smaller than what its reader moves
 # A fused map is computed along the border of a slice too, and then discarded.
 _THIN_BORDER, _FEW_READS = 1.5, 4096
 

@@ -23,10 +23,16 @@ def _is_float(number: Number) -> bool:
     return isinstance(number, float) or (isinstance(number, onnx_ir.Value) and number.dtype == onnx_ir.DataType.FLOAT)
 
 
-def _exact(number: Number) -> Number:
+def as_tensor(number: Number, dtype: Any = -1, **placement: object) -> Number:
+    """The exporter passes -1 where no type is given."""
+    dtype = onnx_ir.DataType(onnx_ir.DataType.FLOAT if dtype == -1 else dtype)
     if isinstance(number, onnx_ir.Value):
-        return number.meta[_EXACT] if _EXACT in number.meta else op.Cast(number, to=onnx_ir.DataType.DOUBLE)
-    return op.Constant(value=onnx_ir.tensor(float(number), onnx_ir.DataType.DOUBLE))
+        return op.Cast(number.meta.get(_EXACT, number), to=dtype)
+    return op.Constant(value=onnx_ir.tensor(np.array(number).astype(dtype.numpy())))
+
+
+def _exact(number: Number) -> Number:
+    return as_tensor(number, onnx_ir.DataType.DOUBLE)
 
 
 def _rounded(exact: Number) -> Number:
@@ -50,14 +56,6 @@ def _to_integer(rounding: Callable[[Number], Number]) -> Callable[..., Any]:
 
 def _floor_divide(dividend: Number, divisor: Number) -> Number:
     return op.Div(op.Sub(dividend, op.Mod(dividend, divisor)), divisor)
-
-
-def as_tensor(number: Number, dtype: Any = -1, **placement: object) -> Number:
-    """The exporter passes -1 where no type is given."""
-    dtype = onnx_ir.DataType(onnx_ir.DataType.FLOAT if dtype == -1 else dtype)
-    if isinstance(number, onnx_ir.Value):
-        return op.Cast(number.meta.get(_EXACT, number), to=dtype)
-    return op.Constant(value=onnx_ir.tensor(np.array(number).astype(dtype.numpy())))
 
 
 _ARITHMETIC: dict[Callable[..., Any], Callable[..., Any]] = {

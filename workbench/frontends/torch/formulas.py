@@ -34,7 +34,7 @@ def _elu(x: Scalar, alpha: Scalar | float, scale: Scalar | float, input_scale: S
 
 
 def _sign(x: Scalar) -> Scalar:
-    return (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype) if x.dtype != bool else x
+    return select(x.ne(x), 0, FORMULAS["sign"](x)) if x.dtype != bool else x
 
 
 def _sinc(x: Scalar) -> Scalar:
