@@ -9,11 +9,8 @@ from workbench.frontends.torch.exporter import Tensors
 from workbench.ir import Graph
 from workbench.ir.types import is_float
 
-_TOLERANCES = {
-    2: (0.1, 1e-5),
-    4: (1e-3, 1e-5),
-    8: (1e-9, 1e-11),
-}  # relative and absolute, by the narrowest float's bytes
+# Relative and absolute, by the bytes of the narrowest float that is computed with.
+_TOLERANCES = {2: (0.1, 1e-5), 4: (1e-3, 1e-5), 8: (1e-9, 1e-11)}
 _STRAY_SHARE = 0.01  # rounding may put so many elements on the other side of a threshold
 
 
@@ -45,7 +42,7 @@ def check_import(graph: Graph, inputs: Tensors, expected: Tensors) -> None:
     found = program({name: to_array(name, each.cpu()) for name, each in inputs.items()})
     types = (value.type for value in graph.values.values())
     widths = (each.dtype.itemsize for each in types if is_float(each.dtype) and each.rank)
-    tolerances = _TOLERANCES[max(min(widths, default=4), 2)]
+    tolerances = _TOLERANCES[min(_TOLERANCES.keys() & widths, default=4)]
     for (name, wanted), array in zip(expected.items(), found.values(), strict=False):
         if fault := _fault(to_tensor(array), wanted.cpu(), *tolerances):
             raise WrongImport(
